@@ -1,0 +1,1 @@
+"""The engine. Imports point one way; `docs/architecture.md` has the map."""

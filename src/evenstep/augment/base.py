@@ -1,0 +1,38 @@
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evenstep.keys import derive, root_key, uniform
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """Where in the stream the records being augmented stand."""
+
+    seed: int
+    positions: range
+    batch_start: int  # the first position of the whole step, over all ranks
+    training: bool
+
+    def uniform(self, purpose: str, count: int) -> NDArray[np.float64]:
+        """`count` numbers in [0, 1) for each record, whatever batch it is loaded in."""
+        positions = np.arange(self.positions.start, self.positions.stop)
+        keys = derive(root_key(self.seed, purpose), positions)
+        return uniform(derive(keys[:, None], np.arange(count)))
+
+
+class Augment:
+    """Two stages, both of which leave the data alone until they are overridden."""
+
+    # False promises that `record` does nothing to a tensor, so that a loader may skip it.
+    per_record = False
+
+    def record(self, item: Any, place: Place) -> Any:
+        """One item, in a worker, before collation. The global generators are keyed for it."""
+        return item
+
+    def batch(self, batch: Any, place: Place) -> Any:
+        """One collated micro-batch, on the training device."""
+        return batch

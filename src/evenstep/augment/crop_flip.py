@@ -1,0 +1,83 @@
+"""Augmentations for small images of one size, applied a micro-batch at a time."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from evenstep.augment.base import Augment, Place
+from evenstep.errors import UserError, require_at_least
+from evenstep.sources.arrays import unit_range
+from evenstep.sources.images import image_tensor, input_of, with_input
+
+_IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+
+
+class Normalize(Augment):
+    """Scales images to floats, less `mean`, over `std`. Both default to ImageNet's."""
+
+    def __init__(self, mean: list[float] | None = None, std: list[float] | None = None) -> None:
+        if std is not None and not all(value > 0 for value in std):
+            raise UserError(f"augment.std={std}, but each value must be above zero.")
+        self.statistics = {"mean": mean, "std": std}
+        self._on_device: list[torch.Tensor] = []
+
+    def record(self, item: Any, place: Place) -> Any:
+        return with_input(item, image_tensor(input_of(item)))
+
+    def batch(self, batch: Any, place: Place) -> Any:
+        images = input_of(batch)
+        if images.ndim != 4:  # gathered from arrays, so `record` has not seen them
+            images = torch.stack([image_tensor(image) for image in images])
+        images = unit_range(images).float()
+        if place.training:
+            images = self.distort(images, place)
+        if not self._on_device or self._on_device[0].device != images.device:
+            self._on_device = [self._per_channel(name, images) for name in ("mean", "std")]
+        mean, std = self._on_device
+        return with_input(batch, (images - mean).div_(std))
+
+    def distort(self, images: torch.Tensor, place: Place) -> torch.Tensor:
+        """What subclasses do to a training micro-batch of NCHW floats from 0 to 1."""
+        return images
+
+    def _per_channel(self, name: str, images: torch.Tensor) -> torch.Tensor:
+        channels, values = images.shape[1], self.statistics[name]
+        if values is None:
+            values = _IMAGENET[name] if channels == 3 else [sum(_IMAGENET[name]) / 3]
+        if len(values) not in (1, channels):
+            raise UserError(
+                f"augment.{name} has {len(values)} values, but the images have {channels} "
+                "channel(s).\nGive one value, or one for each channel."
+            )
+        return torch.tensor(values, device=images.device).view(-1, 1, 1)
+
+
+class CropFlip(Normalize):
+    """Pads with black, crops back to size at a random place, flips half of them, normalizes."""
+
+    def __init__(
+        self,
+        padding: int = 4,
+        flip: bool = True,
+        mean: list[float] | None = None,
+        std: list[float] | None = None,
+    ) -> None:
+        super().__init__(mean, std)
+        require_at_least("augment.padding", padding, 0)
+        self.padding = padding
+        self.flip = flip
+
+    def distort(self, images: torch.Tensor, place: Place) -> torch.Tensor:
+        count, _, height, width = images.shape
+        draws = place.uniform("crop_flip", 3)
+        corners = (draws[:, :2] * (2 * self.padding + 1)).astype(np.int64)
+        mirrored = (draws[:, 2] < 0.5) & self.flip
+        choices = torch.from_numpy(np.vstack([corners.T, mirrored]))
+        top, left, flipped = choices.to(images.device, non_blocking=True)
+
+        padded = functional.pad(images, [self.padding] * 4)
+        windows = padded.unfold(2, height, 1).unfold(3, width, 1)
+        crops = windows[torch.arange(count, device=images.device), :, top, left]
+        return torch.where(flipped.bool().view(-1, 1, 1, 1), crops.flip(3), crops)

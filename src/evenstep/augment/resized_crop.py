@@ -1,0 +1,78 @@
+"""The ImageNet recipe, for photos of any size."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import functional
+
+from evenstep.augment.base import Place
+from evenstep.augment.crop_flip import Normalize
+from evenstep.errors import UserError, require_at_least
+from evenstep.sources.images import image_tensor, input_of, with_input
+
+_ATTEMPTS = 10
+
+
+class Window(NamedTuple):
+    top: int
+    left: int
+    height: int
+    width: int
+    flipped: bool = False
+
+
+class ResizedCrop(Normalize):
+    """A crop of random area and shape, resized and flipped; for validation, the centre."""
+
+    per_record = True
+
+    def __init__(
+        self,
+        size: int = 224,
+        scale: tuple[float, float] = (0.08, 1.0),
+        ratio: tuple[float, float] = (3 / 4, 4 / 3),
+        flip: bool = True,
+        val_crop: float = 0.875,
+        mean: list[float] | None = None,
+        std: list[float] | None = None,
+    ) -> None:
+        super().__init__(mean, std)
+        require_at_least("augment.size", size, 1)
+        for name, (least, most) in {"scale": scale, "ratio": ratio}.items():
+            if not 0 < least <= most:
+                raise UserError(f"augment.{name} must be [least, most], both above zero.")
+        if not 0 < val_crop <= 1:
+            raise UserError(f"augment.val_crop={val_crop}, but it must be above 0 and at most 1.")
+        self.size, self.scale, self.ratio = size, scale, ratio
+        self.flip, self.val_crop = flip, val_crop
+
+    def record(self, item: Any, place: Place) -> Any:
+        image = image_tensor(input_of(item))
+        top, left, height, width, flipped = self.window(image.shape[1], image.shape[2], place)
+        crop = image[None, :, top : top + height, left : left + width]
+        size = self.size_at(place)
+        resized = functional.interpolate(crop, (size, size), mode="bilinear", antialias=True)[0]
+        return with_input(item, torch.flip(resized, [2]) if flipped else resized)
+
+    def size_at(self, place: Place) -> int:
+        return self.size
+
+    def window(self, height: int, width: int, place: Place) -> Window:
+        """Depends only on the image's size and the place, so a decoder can ask before decoding."""
+        if not place.training:
+            side = max(1, round(min(height, width) * self.val_crop))
+            return Window((height - side) // 2, (width - side) // 2, side, side)
+        down, across, mirror, *draws = place.uniform("resized_crop", 3 + 2 * _ATTEMPTS)[0].tolist()
+        flipped = self.flip and mirror < 0.5
+        (least, most), (narrowest, widest) = self.scale, self.ratio
+        for area_draw, shape_draw in zip(draws[::2], draws[1::2], strict=True):
+            area = height * width * (least + (most - least) * area_draw)
+            ratio = narrowest * (widest / narrowest) ** shape_draw
+            rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+            if 0 < rows <= height and 0 < columns <= width:
+                top, left = int(down * (height - rows + 1)), int(across * (width - columns + 1))
+                return Window(top, left, rows, columns, flipped)
+        rows = max(1, min(height, round(width / narrowest)))
+        columns = max(1, min(width, round(height * widest)))
+        return Window((height - rows) // 2, (width - columns) // 2, rows, columns, flipped)

@@ -1,0 +1,57 @@
+"""A duration is a number with its unit: `3epochs`, `500batches`, `50_000records`, `5%`."""
+
+import re
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Annotated
+
+from evenstep.errors import UserError
+
+# Marks an argument whose value `parse_duration` checks, with a better message than a type check.
+DurationText = Annotated[str, "duration"]
+
+_UNITS = {
+    "epoch": "epochs",
+    "epochs": "epochs",
+    "batch": "batches",
+    "batches": "batches",
+    "record": "records",
+    "records": "records",
+    "%": "%",
+}
+_NUMBER_AND_UNIT = re.compile(r"([-+]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[-+]?\d{1,2})?)\s*([a-z%]*)")
+
+
+@dataclass(frozen=True)
+class Duration:
+    amount: Fraction
+    unit: str
+    key: str  # where it was written, for messages
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.key}={self.text}"
+
+
+def parse_duration(key: str, value: object) -> Duration:
+    text = "null" if value is None else str(value).strip()
+    match = _NUMBER_AND_UNIT.fullmatch(text.lower())
+    if match is None or (match[2] and match[2] not in _UNITS):
+        raise UserError(
+            f"{key}={text} is not a duration.\n"
+            "Write a number and its unit: 3epochs, 500batches, 50_000records or 5% (of the run)."
+        )
+    amount = Fraction(match[1].replace("_", ""))
+    if amount <= 0:
+        raise UserError(
+            f"{key}={text}, but a duration must be above zero.\n"
+            "To switch an event off write never, and for no warm-up write null."
+        )
+    if not match[2]:
+        raise UserError(
+            f"{key}={text} has no unit.\nWrite {text}epochs, {text}batches or {text}records."
+        )
+    unit = _UNITS[match[2]]
+    if unit in ("batches", "records") and amount.denominator != 1:
+        raise UserError(f"{key}={text}, but {unit} are counted in whole numbers.")
+    return Duration(amount, unit, key, text)

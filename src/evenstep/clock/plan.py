@@ -1,0 +1,98 @@
+"""The plan: a schedule resolved, once, into steps. Everything that counts time asks it."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+from evenstep.clock.durations import Duration
+from evenstep.clock.ruler import Ruler
+from evenstep.errors import UserError
+
+
+def in_records(duration: Duration, ruler: Ruler) -> Fraction | None:
+    """The exact number of records, or None for the units that count steps."""
+    if duration.unit == "records":
+        return duration.amount
+    if duration.unit != "epochs":
+        return None
+    if ruler.trained_per_epoch is None:
+        raise UserError(
+            f"{duration}, but schedule=by_batches has no epochs.\n"
+            f"Write it in batches ({duration.key}=200batches), or use schedule=by_records."
+        )
+    return duration.amount * ruler.trained_per_epoch
+
+
+@dataclass(frozen=True)
+class Event:
+    """Fires at the first step that reaches each multiple of a duration, and at the run's end."""
+
+    every: Duration | None
+    period: Fraction | None  # in records if there is a ruler, else in steps
+    ruler: Ruler | None
+    last_step: int
+
+    def next_after(self, step: int) -> int:
+        if self.period is None:
+            return self.last_step
+        done = self.ruler.records_after(step) if self.ruler else step
+        mark = (done // self.period + 1) * self.period
+        return min(self.ruler.step_reaching(mark) if self.ruler else math.ceil(mark), self.last_step)
+
+    def count_until(self, step: int) -> int:
+        """How many multiples of the duration have been reached after this step."""
+        if self.period is None:
+            return 0
+        done = self.ruler.records_after(step) if self.ruler else step
+        return done * self.period.denominator // self.period.numerator
+
+    def fires_at(self, step: int) -> bool:
+        return step == self.last_step or self.count_until(step) > self.count_until(step - 1)
+
+    def first_steps(self, most: int) -> list[int]:
+        steps = [self.next_after(0)]
+        while len(steps) < most and steps[-1] < self.last_step:
+            steps.append(self.next_after(steps[-1]))
+        return steps
+
+
+def make_event(every: Duration | None, ruler: Ruler, total_steps: int) -> Event:
+    if every is None:
+        return Event(None, None, None, total_steps)
+    if (records := in_records(every, ruler)) is not None:
+        return Event(every, records, ruler, total_steps)
+    steps = every.amount * total_steps / 100 if every.unit == "%" else every.amount
+    return Event(every, steps, None, total_steps)
+
+
+@dataclass(frozen=True)
+class Plan:
+    ruler: Ruler
+    total_steps: int
+    validation: Event
+    checkpoint: Event
+    log: Event
+
+    def steps(self, after: int = 0) -> range:
+        return range(after + 1, self.total_steps + 1)
+
+    def event(self, every: Duration) -> Event:
+        return make_event(every, self.ruler, self.total_steps)
+
+    def to_steps(self, duration: Duration) -> int:
+        """The first step that reaches the duration. It may lie past the run's end."""
+        if (records := in_records(duration, self.ruler)) is not None:
+            return self.ruler.step_reaching(records)
+        share = Fraction(self.total_steps, 100) if duration.unit == "%" else 1
+        return math.ceil(duration.amount * share)
+
+    def to_position(self, duration: Duration) -> int:
+        """The position of the first record that comes after the duration."""
+        records = in_records(duration, self.ruler)
+        if records is None:
+            return self.ruler.positions(self.to_steps(duration) + 1).start
+        return self.ruler.position_after(records)
+
+    @property
+    def end_position(self) -> int:
+        return self.ruler.positions(self.total_steps).stop

@@ -1,0 +1,68 @@
+"""The `schedule` group: what an epoch is, and when to validate, save, log and stop."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from evenstep.clock.durations import DurationText, parse_duration
+from evenstep.clock.plan import Event, Plan, in_records, make_event
+from evenstep.clock.ruler import LastBatch, Ruler
+from evenstep.errors import UserError, require_at_least
+
+# Positions are 64-bit integers, with room left for the samplers' arithmetic.
+MOST_RECORDS = 2**60
+
+
+@dataclass(frozen=True)
+class Schedule:
+    kind: Literal["by_dataset", "by_records", "by_batches"]
+    length: DurationText
+    validate_every: DurationText = "never"
+    checkpoint_every: DurationText = "never"
+    log_every: DurationText = "never"
+    last_batch: LastBatch = "carry"
+    records_per_epoch: int | None = None
+
+    def resolve(self, batch_size: int, dataset_size: int) -> Plan:
+        require_at_least("batch_size", batch_size, 1)
+        ruler = Ruler(batch_size, self._epoch_length(dataset_size), self.last_batch)
+        if ruler.trained_per_epoch == 0:
+            raise UserError(
+                f"schedule.last_batch=drop would drop everything: an epoch has "
+                f"{ruler.records_per_epoch} records, fewer than batch_size={batch_size}.\n"
+                "Lower batch_size, lengthen the epoch, or use schedule.last_batch=carry."
+            )
+        total_steps = self._total_steps(ruler)
+
+        def event(name: str) -> Event:
+            text = getattr(self, name)
+            every = None if text == "never" else parse_duration(f"schedule.{name}", text)
+            return make_event(every, ruler, total_steps)
+
+        events = event("validate_every"), event("checkpoint_every"), event("log_every")
+        return Plan(ruler, total_steps, *events)
+
+    def _epoch_length(self, dataset_size: int) -> int | None:
+        if self.kind == "by_records":
+            if self.records_per_epoch is None:
+                raise UserError("schedule=by_records needs schedule.records_per_epoch=N.")
+            require_at_least("schedule.records_per_epoch", self.records_per_epoch, 1)
+            return self.records_per_epoch
+        if self.records_per_epoch is not None:
+            raise UserError(
+                f"schedule.records_per_epoch has no meaning under schedule={self.kind}.\n"
+                "Add schedule=by_records."
+            )
+        return dataset_size if self.kind == "by_dataset" else None
+
+    def _total_steps(self, ruler: Ruler) -> int:
+        length = parse_duration("schedule.length", self.length)
+        if length.unit == "%":
+            raise UserError(
+                f"{length}, but % is a share of the run's length itself.\n"
+                "Write it in epochs, batches or records."
+            )
+        records = in_records(length, ruler)
+        steps = int(length.amount) if records is None else ruler.step_reaching(records)
+        if ruler.positions(steps).stop > MOST_RECORDS:
+            raise UserError(f"{length} is past the limit of 2^60 records. Shorten it.")
+        return steps

@@ -1,0 +1,21 @@
+"""Mistakes that the user can fix. They are printed without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """The message names the key or file, the cause and the fix."""
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known names closest to a misspelt one."""
+    choices = sorted(set(known))
+    if close := difflib.get_close_matches(name, choices):
+        return f"Did you mean {' or '.join(close)}?"
+    return f"Choose from: {', '.join(choices)}." if choices else "Remove it."
+
+
+def require_at_least(key: str, value: float, least: float) -> None:
+    if not value >= least:  # written this way round so that NaN is refused too
+        raise UserError(f"{key}={value}, but it must be at least {least}.")

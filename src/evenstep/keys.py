@@ -1,0 +1,60 @@
+"""Randomness without state: every draw is a hash of (seed, purpose, counter).
+
+What a seed gives is a stored format. `tests/samplers/test_golden.py` pins it.
+"""
+
+import hashlib
+import random
+from functools import lru_cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Keys = NDArray[np.uint64]
+
+STREAM_VERSION = 1
+
+# The constants of SplitMix64 (Steele, Lea and Flood, 2014).
+_GAMMA, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+_64_BITS = 2**64 - 1
+
+
+@lru_cache(maxsize=256)
+def root_key(seed: int, purpose: str) -> int:
+    digest = hashlib.sha256(f"{seed}/{purpose}".encode()).digest()
+    return int.from_bytes(digest[:8], "little")
+
+
+def derive(key: int | Keys, counters: Ints | Keys | range) -> Keys:
+    """One independent key for each counter."""
+    mixed = (np.asarray(counters).astype(np.uint64) + np.uint64(1)) * np.uint64(_GAMMA)
+    mixed = mixed + np.asarray(key, dtype=np.uint64)
+    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(_FIRST)
+    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(_SECOND)
+    return mixed ^ (mixed >> np.uint64(31))
+
+
+def derive_one(key: int, counter: int) -> int:
+    """`derive` for one counter, without NumPy's cost per call."""
+    mixed = (key + (counter + 1) * _GAMMA) & _64_BITS
+    mixed = (mixed ^ (mixed >> 30)) * _FIRST & _64_BITS
+    mixed = (mixed ^ (mixed >> 27)) * _SECOND & _64_BITS
+    return mixed ^ (mixed >> 31)
+
+
+def uniform(keys: Keys) -> NDArray[np.float64]:
+    """Keys as numbers in [0, 1)."""
+    return (keys >> np.uint64(11)) * 2.0**-53
+
+
+def seed_globals(seed: int, purpose: str, counter: int, device: torch.device | None = None) -> None:
+    """Key the global generators, which users' datasets and models draw from."""
+    key = derive_one(root_key(seed, purpose), counter)
+    # torch and NumPy keep 32 bits and share an algorithm, so each gets its own half.
+    torch.default_generator.manual_seed(key & 0xFFFFFFFF)
+    np.random.seed(key >> 32)
+    random.seed(key)
+    if device is not None and device.type == "cuda":
+        torch.cuda.manual_seed(key)

@@ -1,0 +1,31 @@
+import numpy as np
+
+from evenstep.errors import UserError, require_at_least
+from evenstep.keys import Ints, derive, root_key
+from evenstep.samplers.permutation import permute
+
+
+class Partial:
+    """Draws one random subset of `size` records after another, each without replacement.
+
+    A subset larger than the dataset is whole passes first, and then a part of one.
+    """
+
+    def __init__(
+        self, dataset_size: int, seed: int, records_per_epoch: int | None, size: int | None = None
+    ) -> None:
+        size = records_per_epoch if size is None else size
+        if size is None:
+            raise UserError(
+                "sampler=partial draws a subset each epoch, but schedule=by_batches has no "
+                "epochs.\nGive the subset's size in records: sampler.size=1000."
+            )
+        require_at_least("sampler.size", size, 1)
+        self.dataset_size = dataset_size
+        self.size = size
+        self.key = root_key(seed, "partial")
+
+    def records_at(self, positions: Ints) -> Ints:
+        subsets, within_subset = np.divmod(positions, self.size)
+        passes, offsets = np.divmod(within_subset, self.dataset_size)
+        return permute(offsets, self.dataset_size, derive(derive(self.key, subsets), passes))

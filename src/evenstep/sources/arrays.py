@@ -1,0 +1,62 @@
+"""Datasets that are arrays, which a loader can gather from a whole batch at a time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from evenstep.errors import UserError
+
+
+def unit_range(images: torch.Tensor) -> torch.Tensor:
+    """uint8 pixels as floats from 0 to 1. Other types are left alone."""
+    return images.float().div_(255) if images.dtype == torch.uint8 else images
+
+
+class ArrayDataset(Dataset[tuple[torch.Tensor, torch.Tensor]]):
+    """Pairs of `x[i]` and `y[i]`, from NumPy arrays or tensors.
+
+    uint8 images (NHW, NHWC or NCHW) are stored as they are and come out as floats from 0 to 1,
+    channels first. Other floats come out as float32, and integers as int64.
+    """
+
+    def __init__(self, x: Any, y: Any, classes: Sequence[str] | None = None) -> None:
+        self.x, self.targets = np.asarray(x), np.asarray(y)
+        if len(self.x) != len(self.targets):
+            raise UserError(f"x has {len(self.x)} records but y has {len(self.targets)}.")
+        self.holds_images = self.x.dtype == np.uint8 and self.x.ndim in (3, 4)
+        if self.holds_images:
+            self.x = _channels_first(self.x)
+        self.classes = classes
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __getitem__(self, record: int) -> tuple[torch.Tensor, torch.Tensor]:
+        x, y = as_tensor(np.array(self.x[record])), as_tensor(np.array(self.targets[record]))
+        return self.finish(x, y)
+
+    def finish(self, x: torch.Tensor, y: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """From the stored types to the model's, for one record or for a batch."""
+        return unit_range(x) if self.holds_images else _widened(x), _widened(y)
+
+
+def as_tensor(array: np.ndarray) -> torch.Tensor:
+    """Copies only what torch cannot share: read-only, strided or byte-swapped memory."""
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dtype == torch.bool:
+        return tensor
+    return tensor.float() if tensor.is_floating_point() else tensor.long()
+
+
+def _channels_first(images: np.ndarray) -> np.ndarray:
+    if images.ndim == 3:
+        return images[:, None]
+    if images.shape[1] > images.shape[3]:  # of the two ends, the shorter holds the channels
+        return images.transpose(0, 3, 1, 2)
+    return images

@@ -1,0 +1,52 @@
+"""Facts found in the data, which a config asks for as `${data:name}`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from evenstep.errors import UserError, nearest
+from evenstep.keys import seed_globals
+from evenstep.sources.images import image_tensor, input_of
+from evenstep.sources.labels import classes_of, targets_of
+from evenstep.sources.splits import Splits
+
+
+def _num_classes(splits: Splits) -> int:
+    if (classes := classes_of(splits.train)) is not None:
+        return len(classes)
+    found = [targets_of(split) for split in (splits.train, splits.val) if split is not None]
+    if found[0] is None or found[0].dtype.kind not in "iub":
+        raise ValueError("dataset.train has neither `classes` nor integer `targets`")
+    return 1 + max(int(targets.max()) for targets in found if targets is not None)
+
+
+def _channels(splits: Splits) -> int:
+    seed_globals(0, "facts", 0)
+    return image_tensor(input_of(splits.train[0])).shape[0]
+
+
+_FACTS: dict[str, Callable[[Splits], Any]] = {
+    "num_classes": _num_classes,
+    "channels": _channels,
+    "train_records": lambda splits: len(splits.train),
+}
+
+
+def find_fact(name: str, splits: Splits, key: str) -> Any:
+    """A plain attribute of the training set (say `vocabulary_size`), or one of `_FACTS`."""
+    dataset = splits.train
+    while not hasattr(dataset, name) and hasattr(dataset, "dataset"):
+        dataset = dataset.dataset
+    if isinstance(own := getattr(dataset, name, None), int | float | str):
+        return own
+    if name not in _FACTS:
+        raise UserError(
+            f"{key} asks for ${{data:{name}}}, which is no attribute of dataset.train.\n"
+            + nearest(name, _FACTS)
+        )
+    try:
+        return _FACTS[name](splits)
+    except (ValueError, UserError) as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
+        raise UserError(
+            f"{key} asks for ${{data:{name}}}, but {cause}.\nGive the value yourself: {key}=..."
+        ) from error

@@ -1,0 +1,54 @@
+"""Finds the image in an item or a batch, and turns it into a tensor."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from evenstep.errors import UserError
+
+_IMAGE_KEYS = ("image", "img", "pixel_values", "input", "x")
+
+
+def input_of(item: Any) -> Any:
+    """The first of a tuple, the image of a dict, or the item itself."""
+    if isinstance(item, Mapping):
+        return item[_image_key(item)]
+    return item[0] if isinstance(item, tuple | list) else item
+
+
+def with_input(item: Any, value: Any) -> Any:
+    if isinstance(item, Mapping):
+        return {**item, _image_key(item): value}
+    if hasattr(item, "_make"):  # a named tuple
+        return item._make((value, *item[1:]))
+    return type(item)((value, *item[1:])) if isinstance(item, tuple | list) else value
+
+
+def image_tensor(image: Any) -> torch.Tensor:
+    """Channels first, in the type that it has: a PIL image, an HWC array or a CHW tensor."""
+    if isinstance(image, Image.Image):
+        image = np.array(image if image.mode == "L" else image.convert("RGB"))
+    if isinstance(image, np.ndarray) and image.ndim in (2, 3):
+        if image.ndim == 3 and image.shape[2] <= image.shape[0]:
+            image = image.transpose(2, 0, 1)
+        image = torch.from_numpy(image.copy())
+    if not isinstance(image, torch.Tensor) or image.ndim not in (2, 3):
+        shape = f" of shape {tuple(image.shape)}" if hasattr(image, "shape") else ""
+        raise UserError(
+            f"the dataset's input is a {type(image).__name__}{shape}, not an image.\n"
+            "Use augment=none for other data."
+        )
+    return image[None] if image.ndim == 2 else image
+
+
+def _image_key(item: Mapping[str, Any]) -> str:
+    for key in _IMAGE_KEYS:
+        if key in item:
+            return key
+    raise UserError(
+        f"the dataset's items have the keys {list(item)}, none of which names an image.\n"
+        f"Name it one of {', '.join(_IMAGE_KEYS)}, or use augment=none."
+    )

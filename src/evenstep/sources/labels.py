@@ -1,0 +1,47 @@
+"""A dataset's labels and class names, found where torchvision keeps them."""
+
+from typing import Any
+
+import numpy as np
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+
+from evenstep.errors import UserError
+
+
+def targets_of(dataset: Any) -> np.ndarray | None:
+    """One class label for each record, or None if the dataset does not list them."""
+    targets = getattr(dataset, "targets", None)
+    if targets is None:
+        return _inherited_targets(dataset)
+    if len(targets) != len(dataset):
+        raise UserError(
+            f"{type(dataset).__name__} has {len(dataset)} records but {len(targets)} targets.\n"
+            "Its `targets` must hold one label for each record."
+        )
+    return _class_labels(targets)
+
+
+def classes_of(dataset: Any) -> list[str] | None:
+    if (classes := getattr(dataset, "classes", None)) is not None:
+        return [str(name) for name in classes]
+    return classes_of(dataset.dataset) if isinstance(dataset, Subset) else None
+
+
+def _inherited_targets(dataset: Any) -> np.ndarray | None:
+    if isinstance(dataset, Subset):
+        whole = targets_of(dataset.dataset)
+        return None if whole is None else whole[np.asarray(dataset.indices)]
+    if isinstance(dataset, ConcatDataset):
+        parts = [labels for part in dataset.datasets if (labels := targets_of(part)) is not None]
+        return np.concatenate(parts) if len(parts) == len(dataset.datasets) else None
+    if isinstance(dataset, TensorDataset) and len(dataset.tensors) == 2:
+        return _class_labels(dataset.tensors[1].cpu())
+    return None
+
+
+def _class_labels(targets: Any) -> np.ndarray | None:
+    try:
+        labels = np.asarray(targets)
+    except (ValueError, TypeError):  # boxes, masks and the like
+        return None
+    return labels if labels.ndim == 1 and labels.dtype.kind in "iubUS" else None

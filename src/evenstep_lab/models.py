@@ -1,0 +1,78 @@
+"""Models. Any nn.Module will do; a file in `conf/model/` names it and gives its arguments."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from evenstep.errors import UserError, nearest
+
+
+def _convolution(inputs: int, outputs: int) -> list[nn.Module]:
+    return [
+        nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
+        nn.BatchNorm2d(outputs),
+        nn.ReLU(inplace=True),
+    ]
+
+
+class SmallCNN(nn.Module):
+    """Five convolutions and a linear head, for images of any size from 8x8."""
+
+    def __init__(
+        self, num_classes: int, channels: int = 3, width: int = 24, dropout: float = 0.0
+    ) -> None:
+        super().__init__()
+        self.features = nn.Sequential(
+            *_convolution(channels, width),
+            nn.MaxPool2d(2),
+            *_convolution(width, 2 * width),
+            *_convolution(2 * width, 2 * width),
+            nn.MaxPool2d(2),
+            *_convolution(2 * width, 4 * width),
+            *_convolution(4 * width, 4 * width),
+            nn.AdaptiveAvgPool2d(1),
+            nn.Flatten(),
+        )
+        self.dropout = nn.Dropout(dropout)
+        self.head = nn.Linear(4 * width, num_classes)
+        # Convolutions and pooling are faster in this layout, on CPUs and GPUs alike.
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        images = torch.empty_like(images, memory_format=torch.channels_last).copy_(images)
+        return self.head(self.dropout(self.features(images)))
+
+
+def small_resnet18(num_classes: int, channels: int = 3) -> nn.Module:
+    """ResNet-18 with a 3x3 stem and no first pooling, which would throw a small image away."""
+    from torchvision.models import resnet18  # takes seconds, so only when it is needed
+
+    model = resnet18(num_classes=num_classes)
+    model.conv1 = nn.Conv2d(channels, 64, 3, padding=1, bias=False)
+    nn.init.kaiming_normal_(model.conv1.weight, mode="fan_out", nonlinearity="relu")
+    model.maxpool = nn.Identity()
+    return model
+
+
+def torchvision_model(
+    name: str, num_classes: int, weights: str | None = None, **options: Any
+) -> nn.Module:
+    """Any torchvision classifier. Pretrained weights get a new head if the classes differ."""
+    from torchvision import models
+
+    if name.lower() not in (known := models.list_models(models)):
+        raise UserError(f"model.name={name} is no torchvision classifier.\n{nearest(name, known)}")
+    if name.lower() in ("googlenet", "inception_v3"):
+        options.setdefault("aux_logits", False)  # a task expects one output
+    model = models.get_model(name, num_classes=num_classes, **options)
+    if weights is not None:
+        pretrained, own = models.get_model(name, weights=weights).state_dict(), model.state_dict()
+        fitting = {k: v for k, v in pretrained.items() if k in own and v.shape == own[k].shape}
+        model.load_state_dict(fitting, strict=False)
+    model.register_forward_pre_hook(_grey_as_colour)
+    return model
+
+
+def _grey_as_colour(_model: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+    return inputs[0].expand(-1, 3, -1, -1)
