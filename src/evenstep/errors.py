@@ -8,6 +8,10 @@ class UserError(Exception):
     """The message names the key or file, the cause and the fix."""
 
 
+class SharedError(UserError):
+    """Raised on every rank at once, so that one reports it and none needs a restart."""
+
+
 def nearest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the known names closest to a misspelt one."""
     choices = sorted(set(known))
@@ -19,3 +23,10 @@ def nearest(name: str, known: Iterable[str]) -> str:
 def require_at_least(key: str, value: float, least: float) -> None:
     if not value >= least:  # written this way round so that NaN is refused too
         raise UserError(f"{key}={value}, but it must be at least {least}.")
+
+
+def missing_extra(choice: str, extra: str) -> UserError:
+    return UserError(
+        f"{choice} needs a package that is not installed.\n"
+        f'In the project\'s folder, run: pip install -e ".[{extra}]"'
+    )

@@ -49,6 +49,11 @@ def uniform(keys: Keys) -> NDArray[np.float64]:
     return (keys >> np.uint64(11)) * 2.0**-53
 
 
+def below(keys: Keys, limits: Ints | int) -> Ints:
+    """Keys as whole numbers from 0 to below their limits."""
+    return (keys % np.asarray(limits).astype(np.uint64)).astype(np.int64)
+
+
 def seed_globals(seed: int, purpose: str, counter: int, device: torch.device | None = None) -> None:
     """Key the global generators, which users' datasets and models draw from."""
     key = derive_one(root_key(seed, purpose), counter)

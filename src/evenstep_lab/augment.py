@@ -2,7 +2,7 @@
 
 import torch
 
-from evenstep.augment import CropFlip, Place
+from evenstep.augment import CropFlip, Place, When
 
 
 class Cutout(CropFlip):
@@ -15,8 +15,9 @@ class Cutout(CropFlip):
         flip: bool = True,
         mean: list[float] | None = None,
         std: list[float] | None = None,
+        when: When | None = None,
     ) -> None:
-        super().__init__(padding, flip, mean, std)
+        super().__init__(padding, flip, mean, std, when)
         self.size = size
 
     def distort(self, images: torch.Tensor, place: Place) -> torch.Tensor:

@@ -28,6 +28,10 @@ class Augment:
 
     # False promises that `record` does nothing to a tensor, so that a loader may skip it.
     per_record = False
+    # True asks the built-in datasets for uint8 images, which are a quarter of the size to move.
+    scales_images = False
+    # True makes the plan warn when the micro-batches depend on the number of ranks.
+    mixes_records = False
 
     def record(self, item: Any, place: Place) -> Any:
         """One item, in a worker, before collation. The global generators are keyed for it."""

@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from evenstep.augment.base import Augment, Place
+from evenstep.augment.when import When
 from evenstep.errors import UserError, require_at_least
 from evenstep.sources.arrays import unit_range
 from evenstep.sources.images import image_tensor, input_of, with_input
@@ -16,6 +17,9 @@ _IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 
 class Normalize(Augment):
     """Scales images to floats, less `mean`, over `std`. Both default to ImageNet's."""
+
+    scales_images = True
+    when: When | None = None  # for `distort`
 
     def __init__(self, mean: list[float] | None = None, std: list[float] | None = None) -> None:
         if std is not None and not all(value > 0 for value in std):
@@ -32,18 +36,30 @@ class Normalize(Augment):
             images = torch.stack([image_tensor(image) for image in images])
         images = unit_range(images).float()
         if place.training:
-            images = self.distort(images, place)
-        if not self._on_device or self._on_device[0].device != images.device:
-            self._on_device = [self._per_channel(name, images) for name in ("mean", "std")]
-        mean, std = self._on_device
+            images = self._distort_where_active(images, place)
+        mean, std = self.mean_and_std(images.shape[1], images.device)
         return with_input(batch, (images - mean).div_(std))
+
+    def mean_and_std(self, channels: int, device: torch.device) -> list[torch.Tensor]:
+        if not self._on_device or self._on_device[0].device != device:
+            self._on_device = [self._per_channel(name, channels, device) for name in ("mean", "std")]
+        return self._on_device
 
     def distort(self, images: torch.Tensor, place: Place) -> torch.Tensor:
         """What subclasses do to a training micro-batch of NCHW floats from 0 to 1."""
         return images
 
-    def _per_channel(self, name: str, images: torch.Tensor) -> torch.Tensor:
-        channels, values = images.shape[1], self.statistics[name]
+    def _distort_where_active(self, images: torch.Tensor, place: Place) -> torch.Tensor:
+        active = None if self.when is None else self.when.active(place)
+        if active is None:
+            return self.distort(images, place)
+        if not active.any():
+            return images
+        mask = torch.from_numpy(active).to(images.device, non_blocking=True).view(-1, 1, 1, 1)
+        return torch.where(mask, self.distort(images.clone(), place), images)
+
+    def _per_channel(self, name: str, channels: int, device: torch.device) -> torch.Tensor:
+        values = self.statistics[name]
         if values is None:
             values = _IMAGENET[name] if channels == 3 else [sum(_IMAGENET[name]) / 3]
         if len(values) not in (1, channels):
@@ -51,7 +67,7 @@ class Normalize(Augment):
                 f"augment.{name} has {len(values)} values, but the images have {channels} "
                 "channel(s).\nGive one value, or one for each channel."
             )
-        return torch.tensor(values, device=images.device).view(-1, 1, 1)
+        return torch.tensor(values, dtype=torch.float32, device=device).view(-1, 1, 1)
 
 
 class CropFlip(Normalize):
@@ -63,11 +79,11 @@ class CropFlip(Normalize):
         flip: bool = True,
         mean: list[float] | None = None,
         std: list[float] | None = None,
+        when: When | None = None,
     ) -> None:
         super().__init__(mean, std)
         require_at_least("augment.padding", padding, 0)
-        self.padding = padding
-        self.flip = flip
+        self.padding, self.flip, self.when = padding, flip, when
 
     def distort(self, images: torch.Tensor, place: Place) -> torch.Tensor:
         count, _, height, width = images.shape

@@ -8,10 +8,14 @@ from torch.nn import functional
 
 from evenstep.augment.base import Place
 from evenstep.augment.crop_flip import Normalize
+from evenstep.augment.when import When, is_on
+from evenstep.clock.durations import DurationText, parse_duration
+from evenstep.clock.plan import Plan
 from evenstep.errors import UserError, require_at_least
 from evenstep.sources.images import image_tensor, input_of, with_input
 
 _ATTEMPTS = 10
+_GROWTH = 16
 
 
 class Window(NamedTuple):
@@ -23,7 +27,10 @@ class Window(NamedTuple):
 
 
 class ResizedCrop(Normalize):
-    """A crop of random area and shape, resized and flipped; for validation, the centre."""
+    """A crop of random area and shape, resized and flipped; for validation, the centre.
+
+    With `start_size`, training images grow from it to `size`, 16 pixels at a time.
+    """
 
     per_record = True
 
@@ -36,6 +43,10 @@ class ResizedCrop(Normalize):
         val_crop: float = 0.875,
         mean: list[float] | None = None,
         std: list[float] | None = None,
+        when: When | None = None,
+        start_size: int | None = None,
+        full_size_at: DurationText = "75%",
+        plan: Plan | None = None,
     ) -> None:
         super().__init__(mean, std)
         require_at_least("augment.size", size, 1)
@@ -45,7 +56,12 @@ class ResizedCrop(Normalize):
         if not 0 < val_crop <= 1:
             raise UserError(f"augment.val_crop={val_crop}, but it must be above 0 and at most 1.")
         self.size, self.scale, self.ratio = size, scale, ratio
-        self.flip, self.val_crop = flip, val_crop
+        self.flip, self.val_crop, self.crop_when = flip, val_crop, when
+        self.start_size, self.grown_at = start_size or size, 0
+        if start_size is not None and plan is not None:
+            if not 0 < start_size <= size:
+                raise UserError(f"augment.start_size={start_size}, but it must be from 1 to {size}.")
+            self.grown_at = plan.to_position(parse_duration("augment.full_size_at", full_size_at))
 
     def record(self, item: Any, place: Place) -> Any:
         image = image_tensor(input_of(item))
@@ -56,11 +72,15 @@ class ResizedCrop(Normalize):
         return with_input(item, torch.flip(resized, [2]) if flipped else resized)
 
     def size_at(self, place: Place) -> int:
-        return self.size
+        """Goes by the step's first position, since a batch has one size."""
+        if not place.training or place.batch_start >= self.grown_at:
+            return self.size
+        grown = (self.size - self.start_size) * place.batch_start // self.grown_at
+        return self.start_size + grown // _GROWTH * _GROWTH
 
     def window(self, height: int, width: int, place: Place) -> Window:
         """Depends only on the image's size and the place, so a decoder can ask before decoding."""
-        if not place.training:
+        if not is_on(self.crop_when, place):
             side = max(1, round(min(height, width) * self.val_crop))
             return Window((height - side) // 2, (width - side) // 2, side, side)
         down, across, mirror, *draws = place.uniform("resized_crop", 3 + 2 * _ATTEMPTS)[0].tolist()

@@ -19,6 +19,7 @@ _UNITS = {
     "records": "records",
     "%": "%",
 }
+_SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400}
 _NUMBER_AND_UNIT = re.compile(r"([-+]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[-+]?\d{1,2})?)\s*([a-z%]*)")
 
 
@@ -33,8 +34,23 @@ class Duration:
         return f"{self.key}={self.text}"
 
 
+def wall_seconds(key: str, value: object) -> float | None:
+    """The seconds in `30minutes` or `2hours`, or None if the value is not wall time."""
+    match = _NUMBER_AND_UNIT.fullmatch(str(value).strip().lower())
+    if match is None or (unit := _SECONDS.get(match[2].removesuffix("s"))) is None:
+        return None
+    if (amount := float(match[1])) <= 0:
+        raise UserError(f"{key}={value}, but a duration must be above zero.")
+    return amount * unit
+
+
 def parse_duration(key: str, value: object) -> Duration:
     text = "null" if value is None else str(value).strip()
+    if wall_seconds(key, text):
+        raise UserError(
+            f"{key}={text} is wall time, which would make the run depend on the machine.\n"
+            "Write it in epochs, batches or records. To stop on time, set launch.time_limit."
+        )
     match = _NUMBER_AND_UNIT.fullmatch(text.lower())
     if match is None or (match[2] and match[2] not in _UNITS):
         raise UserError(

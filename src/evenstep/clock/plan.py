@@ -72,12 +72,11 @@ class Plan:
     validation: Event
     checkpoint: Event
     log: Event
+    checkpoint_seconds: float | None = None
+    validates_first: bool = False
 
     def steps(self, after: int = 0) -> range:
         return range(after + 1, self.total_steps + 1)
-
-    def event(self, every: Duration) -> Event:
-        return make_event(every, self.ruler, self.total_steps)
 
     def to_steps(self, duration: Duration) -> int:
         """The first step that reaches the duration. It may lie past the run's end."""
@@ -92,6 +91,13 @@ class Plan:
         if records is None:
             return self.ruler.positions(self.to_steps(duration) + 1).start
         return self.ruler.position_after(records)
+
+    def position_before_end(self, duration: Duration) -> int:
+        """The position at which the run has this much left."""
+        if (records := in_records(duration, self.ruler)) is not None:
+            total = self.ruler.records_after(self.total_steps)
+            return self.ruler.position_after(max(total - records, 0))
+        return self.ruler.positions(max(self.total_steps - self.to_steps(duration), 0) + 1).start
 
     @property
     def end_position(self) -> int:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from evenstep.clock.durations import DurationText, parse_duration
+from evenstep.clock.durations import DurationText, parse_duration, wall_seconds
 from evenstep.clock.plan import Event, Plan, in_records, make_event
 from evenstep.clock.ruler import LastBatch, Ruler
 from evenstep.errors import UserError, require_at_least
@@ -21,8 +21,9 @@ class Schedule:
     log_every: DurationText = "never"
     last_batch: LastBatch = "carry"
     records_per_epoch: int | None = None
+    validate_first: bool = False
 
-    def resolve(self, batch_size: int, dataset_size: int) -> Plan:
+    def resolve(self, batch_size: int, dataset_size: int | None) -> Plan:
         require_at_least("batch_size", batch_size, 1)
         ruler = Ruler(batch_size, self._epoch_length(dataset_size), self.last_batch)
         if ruler.trained_per_epoch == 0:
@@ -32,16 +33,17 @@ class Schedule:
                 "Lower batch_size, lengthen the epoch, or use schedule.last_batch=carry."
             )
         total_steps = self._total_steps(ruler)
+        seconds = wall_seconds("schedule.checkpoint_every", self.checkpoint_every)
 
         def event(name: str) -> Event:
-            text = getattr(self, name)
+            text = "never" if seconds and name == "checkpoint_every" else getattr(self, name)
             every = None if text == "never" else parse_duration(f"schedule.{name}", text)
             return make_event(every, ruler, total_steps)
 
         events = event("validate_every"), event("checkpoint_every"), event("log_every")
-        return Plan(ruler, total_steps, *events)
+        return Plan(ruler, total_steps, *events, seconds, self.validate_first)
 
-    def _epoch_length(self, dataset_size: int) -> int | None:
+    def _epoch_length(self, dataset_size: int | None) -> int | None:
         if self.kind == "by_records":
             if self.records_per_epoch is None:
                 raise UserError("schedule=by_records needs schedule.records_per_epoch=N.")
@@ -51,6 +53,11 @@ class Schedule:
             raise UserError(
                 f"schedule.records_per_epoch has no meaning under schedule={self.kind}.\n"
                 "Add schedule=by_records."
+            )
+        if self.kind == "by_dataset" and dataset_size is None:
+            raise UserError(
+                "schedule=by_dataset needs the training set's length, and this one has none.\n"
+                "Use schedule=by_records schedule.records_per_epoch=N, or schedule=by_batches."
             )
         return dataset_size if self.kind == "by_dataset" else None
 

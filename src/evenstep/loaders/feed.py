@@ -1,8 +1,9 @@
 """What every loader is given, and the plain way to read it that the faster ones must match."""
 
-import copy
-import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -10,15 +11,21 @@ from torch.utils.data import default_collate
 
 from evenstep.augment import Augment, Place
 from evenstep.errors import UserError
-from evenstep.keys import seed_globals
+from evenstep.keys import Ints, seed_globals
+from evenstep.loaders.containers import to_device
 from evenstep.samplers.stream import MicroBatch
+from evenstep.sources.arrays import ArrayDataset
+from evenstep.sources.image_files import ImageFiles
+from evenstep.sources.splits import unwrapped
+
+Loaded = tuple[MicroBatch, Any]
 
 
 class Loader(Protocol):
     description: str
 
-    def batches(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Any]:
-        """One batch on the device for each micro-batch, in order."""
+    def batches(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Loaded]:
+        """Each micro-batch with its data on the device, in order."""
 
     def close(self) -> None: ...
 
@@ -27,68 +34,98 @@ class RecordError(Exception):
     """The dataset or the augmentation raised on a record."""
 
 
-@dataclasses.dataclass(frozen=True)
+def usable_cores() -> int:
+    if shared_out := os.environ.get("EVENSTEP_CORES"):  # by a sweep, among its jobs
+        return int(shared_out)
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+@dataclass(frozen=True)
 class Feed:
     dataset: Any
     seed: int = 0
-    augment: Augment = dataclasses.field(default_factory=Augment)
+    augment: Augment = field(default_factory=Augment)
     collate: Callable[[list[Any]], Any] | None = None
     training: bool = True
-    device: torch.device = dataclasses.field(default_factory=lambda: torch.device("cpu"))
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    shuffle_buffer: int | None = None  # for an iterable dataset
+
+    @cached_property
+    def _unwrapped(self) -> tuple[Any, Ints | None]:
+        return unwrapped(self.dataset)
+
+    @property
+    def source(self) -> Any:
+        """The dataset under any Subsets."""
+        return self._unwrapped[0]
+
+    def in_source(self, records: Ints) -> Ints:
+        subset = self._unwrapped[1]
+        return records if subset is None else subset[records]
+
+    def is_plain(self, *kinds: type) -> bool:
+        """Whether the source is one of these, and no subclass has changed what an item is."""
+        getter = getattr(type(self.source), "__getitem__", None)
+        return any(getter is kind.__getitem__ for kind in kinds)  # type: ignore[attr-defined]
 
     def place(self, positions: range, batch_start: int) -> Place:
         return Place(self.seed, positions, batch_start, self.training)
 
-    def read(self, micro_batch: MicroBatch) -> Any:
+    def read(self, micro_batch: MicroBatch, get: Callable[[int], Any] | None = None) -> Any:
         """A collated micro-batch on the CPU, a record at a time."""
-        pairs = zip(micro_batch.positions, micro_batch.records.tolist(), strict=True)
-        items = [self._item(position, record, micro_batch) for position, record in pairs]
+        get, augment = get or self.item, self.augment
+        purpose = "record" if self.training else "validation record"
+        items = []
+        for position, record in zip(micro_batch.positions, micro_batch.records.tolist(), strict=True):
+            seed_globals(self.seed, purpose, position)
+            try:
+                item = get(record)
+                if type(augment) is not Augment:
+                    place = self.place(range(position, position + 1), micro_batch.batch_start)
+                    item = augment.record(item, place)
+            except Exception as error:
+                raise self.blame(record, error) from error
+            items.append(item)
+        return self._collated(items)
+
+    @cached_property
+    def item(self) -> Callable[[int], Any]:
+        if self.augment.scales_images and self.is_plain(ArrayDataset, ImageFiles):
+            return self._unscaled
+        return self.dataset.__getitem__
+
+    def deliver(self, batch: Any, micro_batch: MicroBatch) -> Loaded:
+        """Moves a collated micro-batch to the device, and augments it there."""
+        place = self.place(micro_batch.positions, micro_batch.batch_start)
+        if self.device.type != "cpu":
+            batch = to_device(batch, self.device)
+        return micro_batch, self.augment.batch(batch, place)
+
+    def blame(self, record: int, error: Exception) -> Exception:
+        name = f"{'training' if self.training else 'validation'} record {record}"
+        if isinstance(error, UserError):
+            return UserError(f"{name}: {error}")
+        return RecordError(f"{name} raised {error!r}")
+
+    def _unscaled(self, record: int) -> Any:
+        return self.source.unscaled(int(self.in_source(record)))  # type: ignore[arg-type]
+
+    def _collated(self, items: list[Any]) -> Any:
         if self.collate is not None:
             return self.collate(items)
         try:
             return default_collate(items)
         except (RuntimeError, TypeError) as error:
+            if is_out_of_shared_memory(error):
+                raise
             raise UserError(
                 f"the dataset's items cannot be stacked into a batch: {error}\n"
                 "For images pick an augment (crop_flip, or imagenet if they differ in size); "
                 "for anything else set dataset.collate."
             ) from error
 
-    def deliver(self, batch: Any, micro_batch: MicroBatch) -> Any:
-        """Moves a collated micro-batch to the device, and augments it there."""
-        place = self.place(micro_batch.positions, micro_batch.batch_start)
-        if self.device.type != "cpu":
-            batch = to_device(batch, self.device)
-        return self.augment.batch(batch, place)
 
-    def _item(self, position: int, record: int, micro_batch: MicroBatch) -> Any:
-        seed_globals(self.seed, "record" if self.training else "validation record", position)
-        place = self.place(range(position, position + 1), micro_batch.batch_start)
-        try:
-            return self.augment.record(self.dataset[record], place)
-        except UserError as error:
-            raise UserError(f"{self._name(record)}: {error}") from error
-        except Exception as error:
-            raise RecordError(f"{self._name(record)} raised {error!r}") from error
-
-    def _name(self, record: int) -> str:
-        return f"{'training' if self.training else 'validation'} record {record}"
-
-
-def to_device(batch: Any, device: torch.device) -> Any:
-    """Moves every tensor, and anything else with a `to`, and keeps the containers' types."""
-    if isinstance(batch, torch.Tensor):
-        return batch.to(device, non_blocking=True)
-    if hasattr(batch, "to"):
-        return batch.to(device)
-    if isinstance(batch, Mapping):
-        moved = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
-        moved.update({key: to_device(value, device) for key, value in batch.items()})
-        return moved
-    if isinstance(batch, tuple | list):
-        return getattr(batch, "_make", type(batch))(to_device(value, device) for value in batch)
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        names = [field.name for field in dataclasses.fields(batch) if field.init]
-        fields = {name: to_device(getattr(batch, name), device) for name in names}
-        return dataclasses.replace(batch, **fields)
-    return batch
+def is_out_of_shared_memory(error: BaseException) -> bool:
+    return any(sign in str(error) for sign in ("shared memory", "</torch_", "Bus error"))

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import TensorDataset
 
 from evenstep.errors import UserError
 from evenstep.keys import Ints
-from evenstep.loaders.feed import Feed
+from evenstep.loaders.feed import Feed, Loaded
 from evenstep.samplers.stream import MicroBatch
-from evenstep.sources.arrays import ArrayDataset, as_tensor
+from evenstep.sources.arrays import ArrayDataset, as_tensor, unit_range
 
 # Larger arrays stay on the host, and leave the GPU to the model.
 _MOST_OF_GPU_MEMORY = 0.25
@@ -20,9 +20,8 @@ _MOST_OF_GPU_MEMORY = 0.25
 
 def obstacle(feed: Feed) -> str | None:
     """Why this loader cannot serve the feed, if it cannot."""
-    dataset, _ = _unwrapped(feed.dataset)
-    if type(dataset).__getitem__ not in (ArrayDataset.__getitem__, TensorDataset.__getitem__):
-        return f"{type(dataset).__name__} is not a plain ArrayDataset or TensorDataset"
+    if not feed.is_plain(ArrayDataset, TensorDataset):
+        return f"{type(feed.source).__name__} is not a plain ArrayDataset or TensorDataset"
     if feed.collate is not None:
         return "dataset.collate needs single records"
     return None
@@ -34,12 +33,11 @@ class Memory:
     def __init__(self, feed: Feed, workers: int | None = None) -> None:
         if reason := obstacle(feed):
             raise UserError(f"loader=memory gathers from arrays, but {reason}.\nUse loader=workers.")
-        self.feed = feed
-        self.dataset, self.subset = _unwrapped(feed.dataset)
+        self.feed, self.dataset = feed, feed.source
         pace = "a record" if feed.augment.per_record else "a batch"
         self.description = f"memory ({pace} at a time, no workers)"
 
-    def batches(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Any]:
+    def batches(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Loaded]:
         read = self.feed.read if self.feed.augment.per_record else self._gather
         for micro_batch in micro_batches:
             yield self.feed.deliver(read(micro_batch), micro_batch)
@@ -48,11 +46,12 @@ class Memory:
         vars(self).pop("_columns", None)
 
     def _gather(self, micro_batch: MicroBatch) -> list[torch.Tensor]:
-        records = micro_batch.records if self.subset is None else self.subset[micro_batch.records]
+        records = self.feed.in_source(micro_batch.records)
         columns = [_take(column, records, self.feed.device) for column in self._columns]
-        if isinstance(self.dataset, ArrayDataset):
-            return list(self.dataset.finish(*columns))
-        return columns
+        if not isinstance(self.dataset, ArrayDataset):
+            return columns
+        x, y = self.dataset.widen(*columns)
+        return [x if self.feed.augment.scales_images else unit_range(x), y]
 
     @cached_property
     def _columns(self) -> list[Any]:
@@ -75,12 +74,3 @@ def _take(column: np.ndarray | torch.Tensor, records: Ints, device: torch.device
     if device.type == "cuda" and not rows.is_cuda:
         rows = rows.pin_memory()
     return rows.to(device, non_blocking=device.type == "cuda")
-
-
-def _unwrapped(dataset: Any) -> tuple[Any, Ints | None]:
-    """The dataset under any Subsets, and which of its records they leave."""
-    subset = None
-    while type(dataset) is Subset:
-        indices = np.asarray(dataset.indices, dtype=np.int64)
-        dataset, subset = dataset.dataset, indices if subset is None else indices[subset]
-    return dataset, subset

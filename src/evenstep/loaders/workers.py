@@ -1,65 +1,78 @@
 """Any map-style dataset, on a torch DataLoader whose workers live for the whole run."""
 
-import os
-import traceback
+import multiprocessing
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from evenstep.errors import UserError, require_at_least
-from evenstep.loaders.feed import Feed, RecordError
+from evenstep.loaders.containers import map_tensors
+from evenstep.loaders.feed import Feed, Loaded, is_out_of_shared_memory, usable_cores
+from evenstep.loaders.worker_process import SHARED_MEMORY_ADVICE, Failure, data_loader
 from evenstep.samplers.stream import MicroBatch
 
 
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+def default_workers(local_ranks: int) -> int:
+    return max(0, min(8, usable_cores() // local_ranks - 1))
 
 
 class Workers:
     def __init__(
         self, feed: Feed, local_ranks: int = 1, workers: int | None = None, prefetch: int = 2
     ) -> None:
-        if workers is None:
-            workers = max(0, min(8, usable_cores() // local_ranks - 1))
+        workers = default_workers(local_ranks) if workers is None else workers
         require_at_least("loader.workers", workers, 0)
         require_at_least("loader.prefetch", prefetch, 1)
         self.description = f"workers ({workers} per rank)"
         self.feed, self.workers, self.prefetch = feed, workers, prefetch
         self._requests = _Requests()
+        self._reader = _Reader(feed, workers)
         self._loader: DataLoader[Any] | None = None
 
-    def batches(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Any]:
+    def batches(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Loaded]:
         if self.workers == 0:
             for micro_batch in micro_batches:
                 yield self.feed.deliver(self.feed.read(micro_batch), micro_batch)
             return
         self._requests.source = micro_batches
         for batch in self._started():
-            if isinstance(batch, _Failure):
+            if isinstance(batch, Failure):
                 raise batch.kind(batch.message)
             yield self.feed.deliver(batch, self._requests.pending.popleft())
 
     def close(self) -> None:
         self._loader = None  # a DataLoader stops its workers when it is dropped
 
+    def explain(self, error: BaseException) -> UserError | None:
+        """torch reports a dead worker from a signal handler, in whatever code is running."""
+        if not (found := re.match(r"DataLoader worker \(pid(?:\(s\))? (\d+)", str(error))):
+            return None
+        if is_out_of_shared_memory(error):
+            return UserError(SHARED_MEMORY_ADVICE)
+        pids, records = self._reader.doing[::2], self._reader.doing[1::2]
+        if int(found[1]) not in pids:
+            return None
+        record = records[pids.index(int(found[1]))]
+        split = "training" if self.feed.training else "validation"
+        return UserError(
+            f"a loader worker died; the last that it read was {split} record {record}.\n"
+            f"{str(error).strip()}\nIf memory ran out, lower loader.workers. To see a crash in "
+            "the dataset's code, set loader.workers=0."
+        )
+
     def _started(self) -> DataLoader[Any]:
         if self._loader is None:
-            self._loader = DataLoader(
-                _Reader(self.feed),
+            self._loader = data_loader(
+                self._reader,
+                self.workers,
                 sampler=self._requests,
-                batch_size=None,
-                collate_fn=_as_it_is,
-                num_workers=self.workers,
                 prefetch_factor=self.prefetch,
                 persistent_workers=True,
                 pin_memory=self.feed.device.type == "cuda",
-                generator=torch.Generator(),  # or starting it would draw from the global one
             )
         return self._loader
 
@@ -78,26 +91,22 @@ class _Requests:
             yield micro_batch
 
 
-@dataclass
-class _Failure:
-    """An error as a value: raised inside the DataLoader, it would keep the workers alive."""
-
-    kind: type[Exception]
-    message: str
-
-
 class _Reader(Dataset[Any]):
-    def __init__(self, feed: Feed) -> None:
+    def __init__(self, feed: Feed, workers: int) -> None:
         self.feed = feed
+        # Each worker's process and record, where the rank can still see them if it dies.
+        self.doing: Any = multiprocessing.RawArray("q", 2 * workers) if workers else []
 
     def __getitem__(self, micro_batch: MicroBatch) -> Any:
+        slot = 2 * get_worker_info().id  # type: ignore[union-attr]
+        self.doing[slot] = multiprocessing.current_process().pid
+
+        def item(record: int) -> Any:
+            self.doing[slot + 1] = record
+            return self.feed.item(record)
+
         try:
-            return self.feed.read(micro_batch)
-        except UserError as error:
-            return _Failure(UserError, str(error))
+            # Left to the queue's own thread, a lack of shared memory would be a silent hang.
+            return map_tensors(self.feed.read(micro_batch, item), torch.Tensor.share_memory_)
         except Exception as error:
-            return _Failure(RecordError, f"{error}\n\nIn a worker:\n{traceback.format_exc()}")
-
-
-def _as_it_is(batch: Any) -> Any:
-    return batch
+            return Failure.of(error)

@@ -1,7 +1,12 @@
 """Which record stands at each position, and which positions each rank trains on."""
 
+from evenstep.samplers.balanced import Balanced
+from evenstep.samplers.mixture import Mixture
 from evenstep.samplers.partial import Partial
+from evenstep.samplers.pk import PK
 from evenstep.samplers.sequential import Sequential
 from evenstep.samplers.shuffle import Shuffle
+from evenstep.samplers.triplet import Triplet
+from evenstep.samplers.weighted import Weighted
 
-__all__ = ["Partial", "Sequential", "Shuffle"]
+__all__ = ["PK", "Balanced", "Mixture", "Partial", "Sequential", "Shuffle", "Triplet", "Weighted"]

@@ -2,6 +2,7 @@ import numpy as np
 
 from evenstep.errors import UserError, require_at_least
 from evenstep.keys import Ints, derive, root_key
+from evenstep.samplers.coverage import never_reached
 from evenstep.samplers.permutation import permute
 
 
@@ -29,3 +30,8 @@ class Partial:
         subsets, within_subset = np.divmod(positions, self.size)
         passes, offsets = np.divmod(within_subset, self.dataset_size)
         return permute(offsets, self.dataset_size, derive(derive(self.key, subsets), passes))
+
+    def warnings(self, positions: int) -> list[str]:
+        subsets, rest = divmod(positions, self.size)
+        left_out = max(1 - self.size / self.dataset_size, 0) ** subsets
+        return never_reached(left_out * max(self.dataset_size - rest, 0), self.dataset_size)

@@ -1,4 +1,5 @@
 from evenstep.keys import Ints
+from evenstep.samplers.coverage import never_reached
 
 
 class Sequential:
@@ -9,3 +10,6 @@ class Sequential:
 
     def records_at(self, positions: Ints) -> Ints:
         return positions % self.dataset_size
+
+    def warnings(self, positions: int) -> list[str]:
+        return never_reached(self.dataset_size - positions, self.dataset_size, exact=True)

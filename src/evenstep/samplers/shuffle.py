@@ -1,16 +1,25 @@
 import numpy as np
 
+from evenstep.errors import require_at_least
 from evenstep.keys import Ints, derive, root_key
+from evenstep.samplers.coverage import never_reached
 from evenstep.samplers.permutation import permute
 
 
 class Shuffle:
-    """Walks the dataset pass after pass, each pass in a fresh order."""
+    """Walks the dataset pass after pass, each pass in a fresh order.
 
-    def __init__(self, dataset_size: int, seed: int) -> None:
-        self.dataset_size = dataset_size
+    An iterable dataset has no such order. It is shuffled `buffer` records at a time instead.
+    """
+
+    def __init__(self, dataset_size: int, seed: int, buffer: int = 1000) -> None:
+        require_at_least("sampler.buffer", buffer, 1)
+        self.dataset_size, self.buffer = dataset_size, buffer
         self.key = root_key(seed, "shuffle")
 
     def records_at(self, positions: Ints) -> Ints:
         passes, offsets = np.divmod(positions, self.dataset_size)
         return permute(offsets, self.dataset_size, derive(self.key, passes))
+
+    def warnings(self, positions: int) -> list[str]:
+        return never_reached(self.dataset_size - positions, self.dataset_size, exact=True)

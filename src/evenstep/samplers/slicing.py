@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from evenstep.clock.ruler import Ruler
 from evenstep.errors import UserError, require_at_least
 
 
@@ -16,24 +17,41 @@ def share(count: int, parts: int, part: int) -> slice:
 class Slicing:
     world_size: int = 1
     micro_batch_size: int | None = None
+    group_size: int = 1  # so many neighbours stay in one micro-batch
 
-    def check(self, batch_size: int) -> None:
+    def check(self, ruler: Ruler, pattern_size: int = 1) -> None:
+        """`pattern_size` is the sampler's: every batch must start at a multiple of it."""
         if self.micro_batch_size is not None:
             require_at_least("micro_batch_size", self.micro_batch_size, 1)
-        if batch_size < self.world_size:
+        if ruler.batch_size < self.world_size:
             raise UserError(
-                f"batch_size={batch_size} is counted over all ranks, and there are "
+                f"batch_size={ruler.batch_size} is counted over all ranks, and there are "
                 f"{self.world_size}.\nRaise batch_size, or lower launch.nproc."
+            )
+        sizes = {"batch_size": ruler.batch_size, "micro_batch_size": self.micro_batch_size}
+        for key, size in sizes.items():
+            if size is not None and size % self.group_size:
+                raise UserError(
+                    f"{key}={size} would split the sampler's groups of {self.group_size} records.\n"
+                    f"Make it a multiple of {self.group_size}."
+                )
+        if ruler.last_batch != "carry" and (ruler.records_per_epoch or 0) % pattern_size:
+            raise UserError(
+                f"schedule.last_batch={ruler.last_batch} would split the sampler's groups: an epoch "
+                f"of {ruler.records_per_epoch} records is no multiple of {pattern_size}.\n"
+                "Use schedule.last_batch=carry, or schedule=by_records with such a multiple."
             )
 
     def deal(self, positions: range, rank: int) -> list[range]:
         """A rank's micro-batches of one step. Rank 0 always has one; another may have none."""
         size = self.micro_batch_size
+        if size is None and self.world_size == 1:
+            return [positions]
+        starts = range(0, len(positions), size or self.group_size)
+        mine = starts[share(len(starts), self.world_size, rank)]
         if size is None:
-            mine = positions[share(len(positions), self.world_size, rank)]
-            return [mine] if mine else []
-        starts = range(0, len(positions), size)
-        return [positions[at : at + size] for at in starts[share(len(starts), self.world_size, rank)]]
+            return [positions[mine.start : mine.stop]] if mine else []
+        return [positions[at : at + size] for at in mine]
 
     def sizes(self, batch_size: int) -> list[list[int]]:
         """The sizes of each rank's micro-batches."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from evenstep.clock import Plan
 from evenstep.keys import Ints
-from evenstep.samplers.slicing import Slicing, share
+from evenstep.samplers.slicing import Slicing
 
 # A sampler costs more per call than per position, so it is asked for this many at once.
 _BLOCK = 8192
@@ -33,9 +33,6 @@ class Stream:
     slicing: Slicing
     rank: int = 0
 
-    def positions(self, step: int) -> list[range]:
-        return self.slicing.deal(self.plan.ruler.positions(step), self.rank)
-
     def micro_batches(self, after_step: int = 0) -> Iterator[MicroBatch]:
         """Runs straight through epoch ends, and computes nothing for earlier steps."""
         block, records = range(0), np.empty(0, dtype=np.int64)
@@ -52,7 +49,6 @@ class Stream:
 
 def one_pass(size: int, batch_size: int, rank: int, world_size: int) -> Iterator[MicroBatch]:
     """A rank's part of one pass in the dataset's own order, with nothing padded or dropped."""
-    starts = range(0, size, batch_size)
-    for start in starts[share(len(starts), world_size, rank)]:
+    for start in range(rank * batch_size, size, world_size * batch_size):
         positions = range(start, min(start + batch_size, size))
         yield MicroBatch(positions, np.arange(positions.start, positions.stop), start)

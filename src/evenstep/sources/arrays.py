@@ -35,12 +35,17 @@ class ArrayDataset(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         return len(self.x)
 
     def __getitem__(self, record: int) -> tuple[torch.Tensor, torch.Tensor]:
-        x, y = as_tensor(np.array(self.x[record])), as_tensor(np.array(self.targets[record]))
-        return self.finish(x, y)
+        x, y = self.unscaled(record)
+        return unit_range(x), y
 
-    def finish(self, x: torch.Tensor, y: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """From the stored types to the model's, for one record or for a batch."""
-        return unit_range(x) if self.holds_images else _widened(x), _widened(y)
+    def unscaled(self, record: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The item with its image still uint8, for an augmentation that scales it itself."""
+        x, y = as_tensor(np.array(self.x[record])), as_tensor(np.array(self.targets[record]))
+        return self.widen(x, y)
+
+    def widen(self, x: torch.Tensor, y: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """From the stored types to the model's, for one record or a batch. Images stay uint8."""
+        return x if self.holds_images else _widened(x), _widened(y)
 
 
 def as_tensor(array: np.ndarray) -> torch.Tensor:

@@ -1,13 +1,16 @@
 """Facts found in the data, which a config asks for as `${data:name}`."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from evenstep.errors import UserError, nearest
 from evenstep.keys import seed_globals
 from evenstep.sources.images import image_tensor, input_of
 from evenstep.sources.labels import classes_of, targets_of
-from evenstep.sources.splits import Splits
+from evenstep.sources.splits import Splits, is_iterable
 
 
 def _num_classes(splits: Splits) -> int:
@@ -21,7 +24,10 @@ def _num_classes(splits: Splits) -> int:
 
 def _channels(splits: Splits) -> int:
     seed_globals(0, "facts", 0)
-    return image_tensor(input_of(splits.train[0])).shape[0]
+    train = splits.train
+    # From a copy, since an iterable may remember how far it has been read.
+    item = next(iter(copy.deepcopy(train))) if is_iterable(train) else train[0]
+    return image_tensor(input_of(item)).shape[0]
 
 
 _FACTS: dict[str, Callable[[Splits], Any]] = {
@@ -36,7 +42,8 @@ def find_fact(name: str, splits: Splits, key: str) -> Any:
     dataset = splits.train
     while not hasattr(dataset, name) and hasattr(dataset, "dataset"):
         dataset = dataset.dataset
-    if isinstance(own := getattr(dataset, name, None), int | float | str):
+    own = getattr(dataset, name, None)
+    if isinstance(own := own.item() if isinstance(own, np.generic) else own, int | float | str):
         return own
     if name not in _FACTS:
         raise UserError(
@@ -45,7 +52,7 @@ def find_fact(name: str, splits: Splits, key: str) -> Any:
         )
     try:
         return _FACTS[name](splits)
-    except (ValueError, UserError) as error:
+    except (TypeError, ValueError, UserError) as error:
         cause = str(error).partition("\n")[0].rstrip(".")
         raise UserError(
             f"{key} asks for ${{data:{name}}}, but {cause}.\nGive the value yourself: {key}=..."

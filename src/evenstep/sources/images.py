@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 from evenstep.errors import UserError
+from evenstep.sources.decoding import as_shown
 
 _IMAGE_KEYS = ("image", "img", "pixel_values", "input", "x")
 
@@ -30,7 +31,7 @@ def with_input(item: Any, value: Any) -> Any:
 def image_tensor(image: Any) -> torch.Tensor:
     """Channels first, in the type that it has: a PIL image, an HWC array or a CHW tensor."""
     if isinstance(image, Image.Image):
-        image = np.array(image if image.mode == "L" else image.convert("RGB"))
+        image = np.array(image if image.mode == "L" else as_shown(image))
     if isinstance(image, np.ndarray) and image.ndim in (2, 3):
         if image.ndim == 3 and image.shape[2] <= image.shape[0]:
             image = image.transpose(2, 0, 1)

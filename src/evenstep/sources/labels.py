@@ -13,7 +13,7 @@ def targets_of(dataset: Any) -> np.ndarray | None:
     targets = getattr(dataset, "targets", None)
     if targets is None:
         return _inherited_targets(dataset)
-    if len(targets) != len(dataset):
+    if hasattr(dataset, "__len__") and len(targets) != len(dataset):
         raise UserError(
             f"{type(dataset).__name__} has {len(dataset)} records but {len(targets)} targets.\n"
             "Its `targets` must hold one label for each record."
@@ -24,6 +24,8 @@ def targets_of(dataset: Any) -> np.ndarray | None:
 def classes_of(dataset: Any) -> list[str] | None:
     if (classes := getattr(dataset, "classes", None)) is not None:
         return [str(name) for name in classes]
+    if isinstance(dataset, ConcatDataset):
+        return next(filter(None, map(classes_of, dataset.datasets)), None)
     return classes_of(dataset.dataset) if isinstance(dataset, Subset) else None
 
 

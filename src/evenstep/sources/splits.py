@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Subset
+from torch.utils.data import IterableDataset, Subset
 
-from evenstep.errors import UserError
+from evenstep.errors import UserError, require_at_least
 from evenstep.keys import Ints, derive, root_key
 from evenstep.sources.labels import targets_of
 
@@ -20,52 +20,118 @@ class Splits:
     notes: list[str] = field(default_factory=list)
 
 
-def choose_splits(load: Callable[[str], Any], val_fraction: float = 0.0) -> Splits:
+@dataclass(frozen=True, kw_only=True)
+class Holdout:
+    """The `dataset` keys that carve a validation set from the training set."""
+
+    val_fraction: float = 0.0
+    folds: int | None = None
+    fold: int = 0
+    split_seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.val_fraction < 1:
+            raise UserError(
+                f"dataset.val_fraction={self.val_fraction}, but it must be from 0 to below 1."
+            )
+        if self.folds is not None:
+            require_at_least("dataset.folds", self.folds, 2)
+            if self.val_fraction:
+                raise UserError("dataset.folds and dataset.val_fraction are both set. Keep one.")
+        if not 0 <= self.fold < (self.folds or 1):
+            raise UserError(
+                f"dataset.fold={self.fold}, but dataset.folds={self.folds or 'null'}.\n"
+                "Folds count from 0 to below dataset.folds."
+            )
+
+    @property
+    def key(self) -> str:
+        return f"folds={self.folds}" if self.folds else f"val_fraction={self.val_fraction}"
+
+    def carve(self, dataset: Any) -> tuple[Ints, Ints]:
+        """The records to keep and those to hold out, the same for every seed of a run."""
+        if is_iterable(dataset):
+            raise UserError(
+                f"dataset.{self.key} needs random access, but dataset.train is an iterable.\n"
+                "Give dataset.val instead."
+            )
+        keys = derive(root_key(self.split_seed, "split"), np.arange(len(dataset)))
+        targets = targets_of(dataset)
+        order = np.lexsort((keys,) if targets is None else (keys, targets))
+        # Evenly spaced picks from records grouped by class take each class's share, to within one.
+        if self.folds:
+            picks = np.arange(self.fold, len(order), self.folds)
+        else:
+            count = round(len(order) * self.val_fraction)
+            picks = ((np.arange(count) + 0.5) * len(order) / max(count, 1)).astype(np.int64)
+        if not 0 < len(picks) < len(order):
+            raise UserError(
+                f"dataset.{self.key} of {len(order)} records leaves "
+                f"{'training' if len(picks) else 'validation'} empty. Change it."
+            )
+        return np.sort(np.delete(order, picks)), np.sort(order[picks])
+
+
+def choose_splits(load: Callable[[str], Any], holdout: Holdout) -> Splits:
     """Decides what to validate on. `load(split)` gives a dataset or None."""
-    if not 0 <= val_fraction < 1:
-        raise UserError(f"dataset.val_fraction={val_fraction}, but it must be from 0 to below 1.")
-    train = _checked("train", load("train"))
-    if val_fraction:
-        kept, held_out = carve(train, val_fraction)
+    train = checked("train", load("train"))
+    splits = Splits(train, notes=_notes_of(train))
+    if holdout.val_fraction or holdout.folds:
+        kept, held_out = holdout.carve(train)
+        splits.train, splits.val = Subset(train, kept), Subset(train, held_out)  # type: ignore[arg-type]
         how = "stratified by class" if targets_of(train) is not None else "at random: no targets"
-        note = f"Validation is {len(held_out):,} records carved from dataset.train ({how})."
-        return Splits(Subset(train, kept), Subset(train, held_out), notes=[note])  # type: ignore[arg-type]
-    if (val := load("val")) is not None:
-        return Splits(train, _checked("val", val))
-    if (test := load("test")) is not None:
-        note = "Validation uses the test split. To keep it unseen, set dataset.val_fraction=0.1."
-        return Splits(train, _checked("test", test), notes=[note])
-    note = "There is no validation data, so no best.pt. dataset.val_fraction=0.1 carves some."
-    return Splits(train, notes=[note])
-
-
-def carve(dataset: Any, fraction: float) -> tuple[Ints, Ints]:
-    """The records to keep and those to hold out, the same for every seed of a run."""
-    order = stratified_order(dataset)
-    count = round(len(order) * fraction)
-    if not 0 < count < len(order):
-        raise UserError(
-            f"dataset.val_fraction={fraction} of {len(order)} records leaves "
-            f"{'training' if count else 'validation'} empty. Move it towards 0.5."
+        splits.notes.append(f"Validation is {len(held_out):,} records of dataset.train ({how}).")
+    elif (val := load("val")) is not None:
+        splits.val = checked("val", val)
+    elif (test := load("test")) is not None:
+        splits.val = checked("test", test)
+        splits.notes.append(
+            "Validation uses the test split. To keep it unseen, set dataset.val_fraction=0.1."
         )
-    # Evenly spaced picks from records grouped by class take each class's share, to within one.
-    picks = ((np.arange(count) + 0.5) * len(order) / count).astype(np.int64)
-    return np.sort(np.delete(order, picks)), np.sort(order[picks])
-
-
-def stratified_order(dataset: Any) -> Ints:
-    """All records, grouped by class and shuffled within each."""
-    keys = derive(root_key(0, "split"), np.arange(len(dataset)))
-    targets = targets_of(dataset)
-    return np.lexsort((keys,) if targets is None else (keys, targets))
-
-
-def _checked(split: str, dataset: Any) -> Any:
-    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-        raise UserError(
-            f"dataset.{split} gave {type(dataset).__name__}, which is not a map-style dataset.\n"
-            "It needs __len__ and __getitem__."
+    else:
+        splits.notes.append(
+            "There is no validation data, so no best.pt. dataset.val_fraction=0.1 carves some."
         )
-    if len(dataset) == 0:
+    splits.notes += _notes_of(splits.val)
+    return splits
+
+
+def is_iterable(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
+
+
+def length_of(dataset: Any) -> int | None:
+    try:
+        return len(dataset)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def unwrapped(dataset: Any) -> tuple[Any, Ints | None]:
+    """The dataset under any Subsets, and which of its records they leave."""
+    subset = None
+    while type(dataset) is Subset:
+        indices = np.asarray(dataset.indices, dtype=np.int64)
+        dataset, subset = dataset.dataset, indices if subset is None else indices[subset]
+    return dataset, subset
+
+
+def checked(split: str, dataset: Any) -> Any:
+    needs = "__iter__" if is_iterable(dataset) else "__len__"
+    if isinstance(dataset, str | dict) or not hasattr(dataset, needs):
+        raise UserError(
+            f"dataset.{split} gave {type(dataset).__name__}, which is not a dataset.\n"
+            "Its _target_ must make something with __len__ and __getitem__, or with __iter__."
+        )
+    if hasattr(dataset, "__next__") and not isinstance(dataset, IterableDataset):
+        raise UserError(
+            f"dataset.{split} gave an iterator, which can be read only once.\n"
+            "Wrap it in an IterableDataset whose __iter__ starts it afresh."
+        )
+    if length_of(dataset) == 0:
         raise UserError(f"dataset.{split} is empty. Check its path and arguments.")
     return dataset
+
+
+def _notes_of(dataset: Any) -> list[str]:
+    return list(dataset.plan_notes) if hasattr(dataset, "plan_notes") else []

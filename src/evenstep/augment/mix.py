@@ -1,0 +1,73 @@
+"""Mixup and cutmix, on top of another augmentation."""
+
+import math
+import random
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from evenstep.augment.base import Augment, Place
+from evenstep.augment.when import When, is_on
+from evenstep.errors import UserError, require_at_least
+from evenstep.keys import derive_one, root_key
+
+
+class Mix(Augment):
+    """Mixes each image with its neighbour in the micro-batch. Labels become class probabilities.
+
+    Whether, how and how much is drawn once for the whole step, from its first position.
+    """
+
+    def __init__(
+        self,
+        base: Augment,
+        num_classes: int,
+        mixup_alpha: float = 0.2,
+        cutmix_alpha: float = 0.0,
+        probability: float = 1.0,
+        when: When | None = None,
+    ) -> None:
+        require_at_least("augment.mixup_alpha", mixup_alpha, 0)
+        require_at_least("augment.cutmix_alpha", cutmix_alpha, 0)
+        if not 0 <= probability <= 1:
+            raise UserError(f"augment.probability={probability}, but it must be from 0 to 1.")
+        self.base, self.num_classes, self.probability, self.when = base, num_classes, probability, when
+        self.alphas = [(cuts, a) for cuts, a in ((False, mixup_alpha), (True, cutmix_alpha)) if a]
+        self.per_record, self.scales_images = base.per_record, base.scales_images
+        self.mixes_records = bool(self.alphas)
+
+    def record(self, item: Any, place: Place) -> Any:
+        return self.base.record(item, place)
+
+    def batch(self, batch: Any, place: Place) -> Any:
+        batch = self.base.batch(batch, place)
+        first = replace(place, positions=range(place.batch_start, place.batch_start + 1))
+        draws = random.Random(derive_one(root_key(place.seed, "mix"), place.batch_start))
+        if not (self.alphas and is_on(self.when, first) and draws.random() < self.probability):
+            return batch
+        if not (isinstance(batch, tuple | list) and len(batch) == 2):
+            raise UserError("augment=mixup needs (image, label) pairs. Use another augment.")
+        images, labels = batch
+        cuts, alpha = self.alphas[int(draws.random() * len(self.alphas))]
+        own = draws.betavariate(alpha, alpha)
+        if cuts:
+            images, own = _paste(images, own, draws)
+        else:
+            images = images.roll(1, 0).lerp_(images, own)
+        soft = functional.one_hot(labels, self.num_classes).float() if labels.ndim == 1 else labels
+        return [images, soft.roll(1, 0).lerp_(soft, own)]
+
+
+def _paste(images: torch.Tensor, own: float, draws: random.Random) -> tuple[torch.Tensor, float]:
+    """Pastes a box from each neighbour, and returns the share of its own that an image keeps."""
+
+    def side(length: int) -> slice:
+        centre, half = int(draws.random() * length), int(length * math.sqrt(1 - own) / 2)
+        return slice(max(centre - half, 0), min(centre + half, length))
+
+    box = ..., side(images.shape[-2]), side(images.shape[-1])
+    mixed = images.clone()
+    mixed[box] = images[box].roll(1, 0)
+    return mixed, 1 - images[box].numel() / images.numel()

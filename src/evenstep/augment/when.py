@@ -1,0 +1,53 @@
+"""When an augmentation is on. It goes by each record's position, so prefetch cannot blur it."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evenstep.augment.base import Place
+from evenstep.clock.durations import DurationText, parse_duration
+from evenstep.clock.plan import Plan
+from evenstep.errors import UserError
+
+
+class When:
+    """On from `start`, and off from `until` or for the last `off_for_last`.
+
+    Over `ramp`, the share of records that it touches grows from none to all.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        start: DurationText | None = None,
+        until: DurationText | None = None,
+        off_for_last: DurationText | None = None,
+        ramp: DurationText | None = None,
+    ) -> None:
+        def position(name: str, text: str | None, default: int) -> int:
+            if text is None:
+                return default
+            duration = parse_duration(f"augment.when.{name}", text)
+            return (plan.position_before_end if name == "off_for_last" else plan.to_position)(duration)
+
+        end = plan.end_position
+        self.start, self.ramp = position("start", start, 0), position("ramp", ramp, 0)
+        self.stop = min(position("until", until, end), position("off_for_last", off_for_last, end))
+        if self.start >= self.stop:
+            raise UserError("augment.when leaves no record to augment. Check its durations.")
+
+    def active(self, place: Place) -> NDArray[np.bool_] | None:
+        """For each record whether it is on, or None if it is on for all."""
+        positions = place.positions
+        if self.start + self.ramp <= positions.start and positions.stop <= self.stop:
+            return None
+        at = np.arange(positions.start, positions.stop)
+        ramped = place.uniform("ramp", 1)[:, 0] * self.ramp <= at - self.start
+        return ramped & (at < self.stop)
+
+
+def is_on(when: When | None, place: Place) -> bool:
+    """Whether the place's first record is to be augmented."""
+    if not place.training or when is None:
+        return place.training
+    active = when.active(place)
+    return active is None or bool(active[0])

@@ -1,0 +1,122 @@
+"""Labelled images that are kept encoded, each in a file or in a part of one."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from evenstep.errors import UserError, nearest
+from evenstep.sources.arrays import unit_range
+from evenstep.sources.decoding import Unreadable, decode, unreadable
+from evenstep.sources.images import image_tensor
+from evenstep.sources.index import Index, Texts, cached
+
+SPLIT_NAMES = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation", "dev"),
+    "test": ("test", "testing"),
+}
+
+
+def split_named(name: str) -> str | None:
+    return next((split for split, names in SPLIT_NAMES.items() if name.lower() in names), None)
+
+
+def existing_root(root: str | None, kind: str) -> Path:
+    if root is None:
+        raise UserError(f"dataset={kind} needs dataset.root=PATH.")
+    if not (path := Path(root).expanduser().absolute()).exists():
+        raise UserError(f"dataset.root={path} does not exist.")
+    return path
+
+
+def labels_as_targets(index: Index, classes: Sequence[str], where: object) -> np.ndarray:
+    """Numbers an index's labels by the given classes, so that a missing class shifts nothing."""
+    numbers = {name: number for number, name in enumerate(classes)}
+    names = list(Texts(index["label_names"]))
+    for used in np.unique(index["labels"]):
+        if names[used] not in numbers:
+            raise UserError(
+                f"{where} has the class {names[used]}, which the training set does not.\n"
+                + nearest(names[used], classes)
+            )
+    return np.array([numbers.get(name, -1) for name in names], np.int64)[index["labels"]]
+
+
+class ImageFiles(Dataset[tuple[torch.Tensor, int]]):
+    """Items are (RGB floats from 0 to 1 with channels first, label)."""
+
+    def __init__(
+        self, root: Path, names: Texts, targets: np.ndarray, classes: Sequence[str]
+    ) -> None:
+        self.root, self.names, self.targets, self.classes = root, names, targets, list(classes)
+        self.rows = np.arange(len(names))  # of the index; a split or a skip leaves some out
+        self.weights: np.ndarray | None = None
+        self.plan_notes: list[str] = []
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, record: int) -> tuple[torch.Tensor, int]:
+        image, label = self.unscaled(record)
+        return unit_range(image), label
+
+    def unscaled(self, record: int) -> tuple[torch.Tensor, int]:
+        """The item with its image still uint8, for an augmentation that scales it itself."""
+        image = decode(self.encoded(record), self.name_of(record))
+        return image_tensor(image), int(self.targets[record])
+
+    def name_of(self, record: int) -> str:
+        return os.path.join(self.root, self.names[self.rows[record]])  # noqa: PTH118 (faster)
+
+    def encoded(self, record: int) -> bytes:
+        try:
+            return self._read(record)
+        except OSError as error:
+            raise unreadable(self.name_of(record), error.strerror) from error
+
+    def files(self) -> Iterator[str]:
+        """The files whose change would change a record."""
+        return map(self.name_of, range(len(self)))
+
+    def identity(self) -> str:
+        """Names this list of records, for the caches that are made from it."""
+        digest = hashlib.sha256(self.names.packed.tobytes() + self.rows.tobytes()).hexdigest()
+        return f"{self.root} {digest}"
+
+    def keep(self, records: np.ndarray) -> None:
+        self.rows, self.targets = self.rows[records], self.targets[records]
+        self.weights = None if self.weights is None else self.weights[records]
+
+    def skip_unreadable(self) -> None:
+        """Decodes everything once and leaves out what fails, so every rank has the same list."""
+
+        def build() -> tuple[Index, Iterator[str]]:
+            with ThreadPoolExecutor() as pool:
+                blocks = np.array_split(np.arange(len(self)), len(self) // 64 + 1)
+                readable = np.concatenate(list(pool.map(self._readable, blocks)))
+            return {"readable": readable}, self.files()
+
+        readable = cached("readable", self.identity(), build)["readable"]
+        if len(skipped := np.flatnonzero(~readable)):
+            first = self.name_of(skipped[0])
+            self.plan_notes.append(f"Skipped {len(skipped):,} unreadable record(s), such as {first}.")
+            self.keep(readable)
+
+    def _readable(self, records: np.ndarray) -> np.ndarray:
+        readable = np.ones(len(records), bool)
+        for number, record in enumerate(records):
+            try:
+                decode(self.encoded(record), "")
+            except Unreadable:
+                readable[number] = False
+        return readable
+
+    def _read(self, record: int) -> bytes:
+        with open(self.name_of(record), "rb", buffering=0) as file:  # noqa: PTH123 (faster)
+            return file.read()

@@ -1,0 +1,56 @@
+"""Several datasets as one, for `sampler=mixture`."""
+
+import bisect
+from typing import Any
+
+import numpy as np
+from torch.utils.data import ConcatDataset
+
+from evenstep.errors import UserError
+from evenstep.sources.labels import classes_of
+from evenstep.sources.splits import checked, is_iterable, unwrapped
+
+
+class Parts(ConcatDataset[Any]):
+    """A ConcatDataset whose parts have names, and agree on what each label means."""
+
+    def __init__(self, **parts: Any) -> None:
+        for name, part in parts.items():
+            if is_iterable(checked(f"train.{name}", part)):
+                raise UserError(f"the part {name} is an iterable, but a mixture needs random access.")
+        super().__init__(parts.values())
+        self.names = list(parts)
+        known = {name: found for name, part in parts.items() if (found := classes_of(part))}
+        if len({tuple(classes) for classes in known.values()}) > 1:
+            raise UserError(
+                f"the parts {', '.join(known)} have different classes, so one label would mean "
+                "two things.\nGive each part the same list as `classes`."
+            )
+
+
+def parts_of(dataset: Any) -> dict[str, int]:
+    """The name and size of each part, in record order. Most datasets are one part."""
+    whole, subset = unwrapped(dataset)
+    if not isinstance(whole, ConcatDataset) or (subset is not None and any(np.diff(subset) < 0)):
+        return {"train": len(dataset)}
+    ends = whole.cumulative_sizes if subset is None else subset.searchsorted(whole.cumulative_sizes)
+    names = getattr(whole, "names", [f"part{n}" for n in range(len(ends))])
+    return dict(zip(names, np.diff(ends, prepend=0).tolist(), strict=True))
+
+
+def locate(dataset: Any, record: int) -> tuple[Any, int]:
+    """The innermost dataset that holds a record, and its number there."""
+    dataset, subset = unwrapped(dataset)
+    record = record if subset is None else int(subset[record])
+    if not isinstance(dataset, ConcatDataset):
+        return dataset, record
+    part = bisect.bisect_right(dataset.cumulative_sizes, record)
+    return locate(dataset.datasets[part], record - ([0, *dataset.cumulative_sizes][part]))
+
+
+def name_of(dataset: Any, record: int) -> str | None:
+    """The file that a record comes from, if its dataset knows."""
+    if is_iterable(dataset):
+        return None
+    dataset, record = locate(dataset, record)
+    return dataset.name_of(record) if hasattr(dataset, "name_of") else None

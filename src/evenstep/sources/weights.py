@@ -1,0 +1,114 @@
+"""The weights of `sampler=weighted`, from wherever the user keeps them."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from evenstep.errors import UserError, nearest
+from evenstep.samplers.weighted import Weighted
+from evenstep.sources.array_files import load_array
+from evenstep.sources.labels import classes_of, targets_of
+from evenstep.sources.manifests import LABEL_HEADINGS
+from evenstep.sources.parts import name_of
+from evenstep.sources.splits import unwrapped
+from evenstep.sources.tables import canonical, parse_number, read_number, read_table
+
+_COLUMNS = {"weight": ("weight", "weights"), "label": LABEL_HEADINGS, "path": ("path", "file")}
+
+
+def weighted(
+    dataset: Any,
+    seed: int,
+    weights: list[float] | str | None = None,
+    class_weights: list[float] | dict[Any, float] | str | None = None,
+) -> Weighted:
+    """A record's weight is its own (by default the dataset's `weights`) times its class's."""
+    result = _per_record(dataset, weights)
+    if class_weights is not None:
+        result = result * _per_class(dataset, class_weights)
+    return Weighted(result, seed)
+
+
+def _per_record(dataset: Any, given: Any) -> np.ndarray:
+    whole, subset = unwrapped(dataset)
+    if isinstance(given, str):
+        given = _read(given, "path")
+    if isinstance(given, Mapping):
+        return _by_path(dataset, given)
+    if given is None and (given := getattr(whole, "weights", None)) is None:
+        return np.ones(len(dataset))
+    weights = np.asarray(given, dtype=np.float64)
+    if subset is not None and weights.shape == (len(whole),):
+        return weights[subset]
+    if weights.shape != (len(dataset),):
+        raise UserError(
+            f"sampler.weights has {weights.size:,} values, but dataset.train has {len(whole):,} "
+            "records.\nGive one for each record or, for one for each class, sampler.class_weights."
+        )
+    return weights
+
+
+def _by_path(dataset: Any, given: Mapping[str, float]) -> np.ndarray:
+    """A row counts for the file whose path ends with the row's."""
+    given = {os.path.normpath(path.replace("\\", "/")): weight for path, weight in given.items()}
+    weights = np.empty(len(dataset))
+    for record in range(len(dataset)):
+        parts = canonical(name := name_of(dataset, record) or f"record {record}").split("/")
+        endings = ("/".join(parts[start:]) for start in range(len(parts)))
+        if (path := next((ending for ending in endings if ending in given), None)) is None:
+            raise UserError(f"sampler.weights has a `path` column, but no row for {name}.")
+        weights[record] = given[path]
+    return weights
+
+
+def _per_class(dataset: Any, given: Any) -> np.ndarray:
+    if (targets := targets_of(dataset)) is None:
+        raise UserError("sampler.class_weights needs labels, but dataset.train has no `targets`.")
+    if (names := classes_of(dataset)) is None or targets.dtype.kind in "US":
+        labels, targets = np.unique(targets, return_inverse=True)
+        names = [str(label) for label in labels]
+    if isinstance(given, str):
+        given = _read(given, "label")
+    if isinstance(given, Mapping):
+        given = _in_class_order(given, names)
+    weights = np.asarray(given, dtype=np.float64)
+    if weights.shape != (len(names),):
+        raise UserError(
+            f"sampler.class_weights has {weights.size} values, but there are {len(names)} classes."
+        )
+    if not (np.isfinite(weights).all() and (weights >= 0).all() and weights[targets].any()):
+        raise UserError("sampler.class_weights must be finite, zero or above, and not all zero.")
+    return weights[targets]
+
+
+def _in_class_order(given: Mapping[Any, float], names: list[str]) -> list[float]:
+    """Classes that are not named weigh 1. A key is a class's name or, failing that, its number."""
+    numbers = {str(n): n for n in range(len(names))} | {name: n for n, name in enumerate(names)}
+    weights = [1.0] * len(names)
+    for name, weight in given.items():
+        if str(name) not in numbers:
+            raise UserError(f"sampler.class_weights names {name}. {nearest(str(name), names)}")
+        weights[numbers[str(name)]] = weight
+    return weights
+
+
+def _read(file: str, key_column: str) -> Any:
+    """A column of numbers or, if the table has the column that names them, a dict."""
+    path = Path(file).expanduser()
+    if path.suffix.lower() == ".npy":
+        return load_array(path)
+
+    def without_header(cells: list[str]) -> list[str] | None:
+        if parse_number(cells[-1]) is None or len(cells) > 2:
+            return None
+        return [key_column, "weight"][-len(cells) :]
+
+    column, by_name = [], {}
+    for place, cells in read_table(path, _COLUMNS, ("weight",), without_header):
+        column.append(weight := read_number(cells["weight"], place))
+        if key_column in cells and by_name.setdefault(canonical(cells[key_column]), weight) != weight:
+            raise UserError(f"{place} gives {cells[key_column]} a second, different weight.")
+    return by_name or column

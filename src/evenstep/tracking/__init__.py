@@ -1,0 +1,1 @@
+"""Where a run's numbers go: its folder, the console, wandb, TensorBoard and reports."""

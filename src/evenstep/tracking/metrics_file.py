@@ -1,0 +1,59 @@
+"""`metrics.jsonl`: one JSON object a line."""
+
+import json
+import math
+import mmap
+import os
+from pathlib import Path
+from typing import Any
+
+Row = dict[str, Any]
+
+
+def finite(row: Row) -> Row:
+    """JSON has no NaN or infinity, so they become null."""
+    return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
+
+
+def read_rows(path: Path) -> list[Row]:
+    """Leaves out a line that is being written, or that a crash cut short."""
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    return [row for line in lines if (row := _parse(line)) is not None]
+
+
+class MetricsFile:
+    def __init__(self, path: Path, keep_until_step: int | None) -> None:
+        """Rows after the checkpoint's step are cut off, since the run will write them again."""
+        self.file = path.open("a+b")
+        self.file.truncate(0 if keep_until_step is None else self._length_until(keep_until_step))
+
+    def append(self, row: Row) -> None:
+        self.file.write(json.dumps(row).encode() + b"\n")
+        self.file.flush()
+
+    def sync(self) -> None:
+        os.fsync(self.file.fileno())
+
+    def close(self) -> None:
+        self.file.close()
+
+    def _length_until(self, step: int) -> int:
+        if os.fstat(self.file.fileno()).st_size == 0:
+            return 0
+        # From the end, so that a long run resumes as fast as a short one.
+        with mmap.mmap(self.file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            end = content.rfind(b"\n") + 1
+            while end:
+                start = content.rfind(b"\n", 0, end - 1) + 1
+                if (row := _parse(content[start:end])) is not None and row["step"] <= step:
+                    break
+                end = start
+        return end
+
+
+def _parse(line: bytes) -> Row | None:
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    return row if isinstance(row, dict) and "step" in row else None

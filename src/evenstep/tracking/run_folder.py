@@ -1,0 +1,76 @@
+"""A run's folder: its files' names, its lock and its summary. `docs/runs.md` has the formats."""
+
+import errno
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+from evenstep.errors import UserError
+from evenstep.storage import read_json, write_json
+
+FORMAT = 1
+
+Status = Literal["running", "finished", "interrupted", "failed"]
+
+# Ranks whose launcher was killed need a moment to save and let go.
+_SECONDS_TO_WAIT_FOR_LOCK = 2.0
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.metrics = path / "metrics.jsonl"
+        self.log = path / "train.log"
+        self.picture = path / "batch.png"
+
+    def holds_a_run(self) -> bool:
+        return self.config.exists() and (self.path / "run.json").exists()
+
+    def read(self, name: Literal["run", "plan", "summary"]) -> dict[str, Any]:
+        """An empty dict if the run has not got as far as writing the file."""
+        path = self.path / f"{name}.json"
+        return read_json(path, FORMAT) if path.exists() else {}
+
+    def write(self, name: Literal["run", "plan", "summary"], content: dict[str, Any]) -> None:
+        write_json(self.path / f"{name}.json", {"format": FORMAT, **content})
+
+    def mark_failed(self, error: str) -> None:
+        """For a launcher whose run died without a word."""
+        if (summary := self.read("summary")).get("status") == "running":
+            self.write("summary", summary | {"status": "failed", "error": error})
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system lets go of this lock when its process ends, however it ends."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            file = (self.path / ".lock").open("a+")
+        except OSError as error:
+            raise UserError(f"hydra.run.dir cannot be written to: {error}") from error
+        with file:
+            give_up = time.monotonic() + _SECONDS_TO_WAIT_FOR_LOCK
+            while not _lock(file.fileno()):
+                if time.monotonic() > give_up:
+                    file.seek(0)
+                    raise UserError(
+                        f"{self.path} is in use by a live run ({file.read().strip()}).\n"
+                        "Stop that run, or give this one its own hydra.run.dir."
+                    )
+                time.sleep(0.1)
+            file.truncate(0)
+            print(f"process {os.getpid()} on {os.uname().nodename}", file=file, flush=True)
+            yield
+
+
+def _lock(descriptor: int) -> bool:
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        # Any other error is a file system without locks, which is no reason not to train.
+        return error.errno not in (errno.EACCES, errno.EAGAIN)
+    return True

@@ -1,0 +1,34 @@
+from importlib.util import find_spec
+from typing import Any, Literal
+
+from evenstep.errors import missing_extra
+from evenstep.tracking.metrics_file import Row
+from evenstep.tracking.tracker import RunInfo
+
+
+class TensorBoard:
+    """Writes event files to the run's `tensorboard/` folder."""
+
+    def __init__(self, axis: Literal["step", "records"] = "records") -> None:
+        if find_spec("tensorboard") is None:
+            raise missing_extra("logger=tensorboard", "tensorboard")
+        self.axis = axis
+
+    def start(self, run: RunInfo) -> None:
+        self.folder, self.resumed = run.folder.path / "tensorboard", run.step > 0
+        self.writer: Any = None
+
+    def log(self, row: Row) -> None:
+        if self.writer is None:
+            from torch.utils.tensorboard import SummaryWriter
+
+            # Points from here on that an earlier sitting wrote are hidden, as they come again.
+            purge = row[self.axis] if self.resumed else None
+            self.writer = SummaryWriter(str(self.folder), purge_step=purge, flush_secs=10)
+        for name, value in row.items():
+            if value is not None and name != self.axis:
+                self.writer.add_scalar(name, value, row[self.axis])
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        if self.writer is not None:
+            self.writer.close()

@@ -1,0 +1,88 @@
+"""wandb, kept in a process of its own so that it can neither block nor kill the training."""
+
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from typing import Any, Literal
+
+from evenstep.errors import require_at_least
+from evenstep.tracking.metrics_file import Row
+from evenstep.tracking.tracker import RunInfo
+
+
+class Wandb:
+    def __init__(
+        self,
+        project: str = "evenstep",
+        entity: str | None = None,
+        name: str | None = None,
+        group: str | None = None,
+        tags: list[str] | None = None,
+        mode: Literal["online", "offline", "disabled"] | None = None,
+        axis: Literal["step", "records", "epoch"] = "records",
+        timeout: float = 30.0,
+    ) -> None:
+        require_at_least("logger.wandb.timeout", timeout, 1)
+        self.options = {"project": project, "entity": entity, "tags": tags, "mode": mode}
+        self.name, self.group, self.axis, self.timeout = name, group, axis, timeout
+        self._outbox: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
+
+    def start(self, run: RunInfo) -> None:
+        self.say = run.say
+        axis = "records" if self.axis == "epoch" and not run.has_epochs else self.axis
+        names = {"id": run.id, "name": self.name or run.name, "group": self.group or run.group}
+        self._outbox.put(
+            {
+                "init": {**self.options, **names, "config": run.config},
+                "folder": str(run.folder.path),
+                "step": run.step,
+                "axis": axis,
+                "timeout": self.timeout,
+            }
+        )
+        with (run.folder.path / "wandb.log").open("a") as errors:
+            self._relay = subprocess.Popen(
+                [sys.executable, "-m", "evenstep.tracking.wandb_relay"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                text=True,
+                start_new_session=True,  # it outlives a Ctrl-C, to say how the run ended
+            )
+        self._threads = [threading.Thread(target=f, daemon=True) for f in (self._send, self._hear)]
+        for thread in self._threads:
+            thread.start()
+
+    def log(self, row: Row) -> None:
+        self._outbox.put({"row": row})
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        self._outbox.put({"summary": summary})
+        self._outbox.put(None)
+        try:
+            # The relay keeps to its own time limits: one to connect, one to upload.
+            status = self._relay.wait(2 * self.timeout + 60)
+        except subprocess.TimeoutExpired:
+            os.killpg(self._relay.pid, signal.SIGKILL)
+            status = self._relay.wait()
+        for thread in self._threads:
+            thread.join(1)
+        if status > 0:
+            self.say("wandb failed; wandb.log says why. metrics.jsonl has every number.")
+
+    def _send(self) -> None:
+        assert self._relay.stdin is not None
+        with suppress(OSError), self._relay.stdin as pipe:
+            for message in iter(self._outbox.get, None):
+                print(json.dumps(message), file=pipe, flush=True)
+
+    def _hear(self) -> None:
+        assert self._relay.stdout is not None
+        with self._relay.stdout as pipe:
+            for line in pipe:
+                self.say(line.rstrip())

@@ -1,0 +1,111 @@
+"""The process that talks to wandb. It reads JSON lines: the run, its rows, and its summary."""
+
+import json
+import os
+import queue
+import shlex
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from evenstep.signals import STOP_SIGNALS, when_orphaned
+from evenstep.storage import read_json, write_json
+from evenstep.tracking.metrics_file import Row, read_rows
+
+_FORMAT = 1
+
+
+def main() -> None:
+    for number in STOP_SIGNALS:  # a cluster signals every process, and the run ends this one
+        signal.signal(number, lambda *_: None)
+    messages = _messages()
+    start = next(messages)
+    folder, timeout = Path(start["folder"]), start["timeout"]
+    run = _open_run(start)
+    run.define_metric(start["axis"])
+    run.define_metric("*", step_metric=start["axis"])
+
+    # What an earlier sitting wrote but never sent goes first, so the curves have no gap.
+    mark = folder / "wandb" / "logged.json"
+    sent = read_json(mark, _FORMAT)["step"] if mark.exists() else -1
+    if not run.offline:
+        sent = run.summary.get("step", -1) if run.resumed else -1
+    for row in read_rows(folder / "metrics.jsonl"):
+        if sent < row["step"] <= start["step"]:
+            sent = _log(run, row)
+
+    summary: dict[str, Any] = {"status": "failed"}  # unless the run lives to say otherwise
+    for message in messages:
+        if "row" in message and message["row"]["step"] > sent:
+            sent = _log(run, message["row"])
+        summary = message.get("summary", summary)
+    best = {f"best/{name}": value for name, value in (summary.get("best") or {}).items()}
+    run.summary.update({"status": summary["status"], **best})
+
+    sync = f"wandb sync {shlex.quote(str(Path(run.dir).parent))}"
+    watchdog = threading.Timer(timeout, _abandon, [f"wandb did not answer. To upload later: {sync}"])
+    watchdog.daemon = True
+    watchdog.start()
+    offline = run.offline
+    run.finish(exit_code=int(summary["status"] == "failed"))
+    if offline:
+        write_json(mark, {"format": _FORMAT, "step": sent})
+        _say(f"wandb logged offline. To upload: {sync}")
+
+
+def _messages() -> Iterator[dict[str, Any]]:
+    inbox: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
+
+    def read() -> None:
+        with suppress(ValueError), open(0, encoding="utf-8", closefd=False) as pipe:
+            for line in pipe:
+                inbox.put(message := json.loads(line))
+                if "summary" in message:
+                    break
+        inbox.put(None)
+
+    threading.Thread(target=read, daemon=True).start()
+    # The run's forked workers hold the pipe open too, so its end does not prove the run's.
+    when_orphaned(lambda: threading.Timer(1, inbox.put, [None]).start())
+    return iter(inbox.get, None)
+
+
+def _open_run(start: dict[str, Any]) -> Any:
+    import wandb
+
+    options = {name: value for name, value in start["init"].items() if value is not None}
+    options |= {"dir": start["folder"], "resume": "allow"}
+    settings = {"silent": True, "console": "off", "init_timeout": start["timeout"]}
+    try:
+        run = wandb.init(**options, settings=wandb.Settings(**settings))
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        _say(f"wandb goes on offline: {cause}")
+        settings |= {"init_timeout": 60}
+        return wandb.init(**options | {"mode": "offline"}, settings=wandb.Settings(**settings))
+    if not run.offline and run.url:
+        _say(f"wandb: {run.url}")
+    return run
+
+
+def _log(run: Any, row: Row) -> int:
+    run.log({name: value for name, value in row.items() if value is not None})
+    return row["step"]
+
+
+def _say(text: str) -> None:
+    with suppress(OSError):
+        print(text, file=sys.stdout, flush=True)
+
+
+def _abandon(text: str) -> None:
+    _say(text)
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The loop, and what it calls on: the learner, validation, checkpoints, signals and ranks."""

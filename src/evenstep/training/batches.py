@@ -1,0 +1,65 @@
+"""Hands the loader's micro-batches to the learner, and times how long it waits for them."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from evenstep.loaders.feed import Loaded, Loader
+from evenstep.samplers.stream import Stream
+
+
+class Batches:
+    def __init__(self, stream: Stream, loader: Loader, device: torch.device) -> None:
+        self.stream, self.loader, self.on_gpu = stream, loader, device.type == "cuda"
+        self._source: Iterator[Loaded] = iter(())
+        self._waited = 0.0
+        self._gaps: list[tuple[Any, Any]] = []
+        self._counts = {
+            size: len(stream.slicing.deal(range(size), stream.rank))
+            for size in stream.plan.ruler.batch_sizes
+        }
+
+    def start(self, after_step: int) -> None:
+        self._source = self.loader.batches(self.stream.micro_batches(after_step))
+
+    def count(self, records: int) -> int:
+        """How many micro-batches this rank has in a step of so many records."""
+        return self._counts[records]
+
+    def __iter__(self) -> Iterator[Loaded]:
+        return self
+
+    def __next__(self) -> Loaded:
+        if self.on_gpu:
+            return self._next_on_gpu()
+        start = time.perf_counter()
+        loaded = next(self._source)
+        self._waited += time.perf_counter() - start
+        return loaded
+
+    def take_seconds_waited(self) -> float:
+        self._add_finished_gaps()
+        waited, self._waited = self._waited, 0.0
+        return waited
+
+    def close(self) -> None:
+        getattr(self._source, "close", lambda: None)()
+        self.loader.close()
+
+    def _next_on_gpu(self) -> Loaded:
+        # The host runs ahead of the GPU, so its own wait says little. Two events in the GPU's
+        # queue time how long the GPU itself went without the model's work.
+        before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        before.record()
+        loaded = next(self._source)
+        after.record()
+        self._gaps.append((before, after))
+        self._add_finished_gaps()
+        return loaded
+
+    def _add_finished_gaps(self) -> None:
+        while self._gaps and self._gaps[0][1].query():
+            before, after = self._gaps.pop(0)
+            self._waited += before.elapsed_time(after) / 1000

@@ -1,0 +1,74 @@
+"""The best validation so far, and whether it is time to give up on a better one."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from evenstep.clock.durations import DurationText, parse_duration
+from evenstep.clock.plan import Plan, in_records
+from evenstep.errors import SharedError, nearest
+
+
+@dataclass(frozen=True)
+class Criterion:
+    """The `best` keys of the config. What is null comes from the task."""
+
+    metric: str | None = None
+    mode: Literal["min", "max"] | None = None
+    patience: DurationText | None = None
+
+
+class Best:
+    def __init__(self, criterion: Criterion, task: object, plan: Plan) -> None:
+        tasks_metric = getattr(task, "best_metric", "val/loss")
+        self.metric = criterion.metric or tasks_metric
+        self.mode = criterion.mode or ("min" if "loss" in self.metric else "max")
+        if criterion.mode is None and self.metric == tasks_metric:
+            self.mode = getattr(task, "best_mode", self.mode)
+        self.plan, self.patience = plan, None
+        if criterion.patience is not None:
+            self.patience = parse_duration("best.patience", criterion.patience)
+            plan.to_steps(self.patience)  # refuses a unit that the schedule does not have
+        self.step: int | None = None
+        self.metrics: dict[str, float] = {}
+        self.latest_step = 0
+
+    def consider(self, step: int, metrics: dict[str, float]) -> bool:
+        """Takes note of a validation, and says whether it is the best so far."""
+        if self.metric not in metrics:
+            raise SharedError(
+                f"best.metric={self.metric}, which the task does not report.\n"
+                + nearest(self.metric, metrics)
+            )
+        self.latest_step = step
+        sign = 1 if self.mode == "max" else -1
+        to_beat = sign * self.metrics[self.metric] if self.metrics else -math.inf
+        if improved := sign * metrics[self.metric] > to_beat:
+            self.step, self.metrics = step, metrics
+        return improved
+
+    @property
+    def out_of_patience(self) -> bool:
+        if self.patience is None or self.step is None:
+            return False
+        ruler = self.plan.ruler
+        if (records := in_records(self.patience, ruler)) is None:
+            return self.latest_step - self.step >= self.plan.to_steps(self.patience)
+        # Counted between the marks that were due, so that rounding to steps costs no validation.
+        every = self.plan.validation
+        if every.ruler is not None and every.period is not None:
+            marks = every.count_until(self.latest_step) - every.count_until(self.step)
+            return marks * every.period >= records
+        return ruler.records_after(self.latest_step) - ruler.records_after(self.step) >= records
+
+    def summary(self) -> dict[str, Any] | None:
+        if self.step is None:
+            return None
+        return {"metric": self.metric, "mode": self.mode, "step": self.step, **self.metrics}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"step": self.step, "metrics": self.metrics, "latest_step": self.latest_step}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.step, self.metrics = state["step"], state["metrics"]
+        self.latest_step = state["latest_step"]

@@ -1,0 +1,109 @@
+"""A run's `checkpoints/` folder. Whatever happens during a save, the earlier files stay whole."""
+
+import os
+import pickle
+import shutil
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from evenstep.errors import UserError
+from evenstep.storage import replacing, require_format
+
+FORMAT = 1
+
+
+class Damaged(UserError):
+    pass
+
+
+def read_checkpoint(path: Path, verify: bool = True) -> dict[str, Any]:
+    try:
+        if verify:  # torch.load does not look at the checksums
+            with zipfile.ZipFile(path) as archive:
+                if archive.testzip() is not None:
+                    raise ValueError("a checksum does not match")
+        state = torch.load(path, map_location="cpu", weights_only=True, mmap=not verify)
+    except FileNotFoundError as error:
+        raise UserError(f"{path} does not exist.") from error
+    except pickle.UnpicklingError as error:
+        raise Damaged(f"{path} is damaged, or holds more than tensors and plain values.") from error
+    except Exception as error:  # a flipped bit can surface as nearly anything
+        raise Damaged(f"{path} is damaged.") from error
+    require_format(path, state, FORMAT)
+    return state
+
+
+class Checkpoints:
+    """`last.pt`, `best.pt`, and the `keep - 1` that were last before as `step-N.pt`."""
+
+    def __init__(self, run_folder: Path, keep: int = 2) -> None:
+        self.folder, self.keep = run_folder / "checkpoints", keep
+        self.last, self.best = self.folder / "last.pt", self.folder / "best.pt"
+        self.last_step: int | None = None  # of `last.pt`, if it is known to be whole
+
+    def save_best(self, state: dict[str, Any]) -> None:
+        self._write(self.best, state)
+
+    def save_last(self, state: dict[str, Any]) -> None:
+        if self.keep > 1 and self.last_step not in (None, state["step"]):
+            self.preserve_last(f"step-{self.last_step}.pt")
+        self._write(self.last, state)
+        self.last_step = state["step"]
+        for path in self._earlier()[self.keep - 1 :]:
+            path.unlink()
+
+    def preserve_last(self, name: str) -> None:
+        """Gives `last.pt` a second name, under which it outlives the next save."""
+        (copy := self.folder / name).unlink(missing_ok=True)
+        try:
+            os.link(self.last, copy)
+        except OSError:  # a file system without hard links
+            with self.last.open("rb") as source, replacing(copy) as target:
+                shutil.copyfileobj(source, target)
+
+    def newest_whole(self, say: Callable[[str], None]) -> Path | None:
+        """The checkpoint to go on from, or None if there has never been one."""
+        paths = [path for path in (self.last, self.best, *self._earlier()) if path.exists()]
+        steps, damage = {}, []
+        for path in paths:
+            try:
+                steps[path] = read_checkpoint(path, verify=False)["step"]
+            except Damaged as error:
+                damage.append(str(error))
+        for path in sorted(steps, key=steps.__getitem__, reverse=True):
+            try:
+                read_checkpoint(path)
+            except Damaged as error:
+                damage.append(str(error))
+                continue
+            for message in damage:
+                say(f"{message} Falling back to {path.name}, of step {steps[path]}.")
+            self.last_step = steps[path] if path == self.last else None
+            return path
+        if damage:
+            raise UserError("\n".join([*damage, f"To start afresh, remove {self.folder}."]))
+        return None
+
+    def remove_partial_files(self) -> None:
+        for path in self.folder.glob(".*.partial"):
+            path.unlink()
+
+    def _earlier(self) -> list[Path]:
+        paths = [path for path in self.folder.glob("step-*.pt") if path.stem[5:].isdigit()]
+        return sorted(paths, key=lambda path: -int(path.stem[5:]))
+
+    def _write(self, path: Path, state: dict[str, Any]) -> None:
+        try:
+            self.folder.mkdir(exist_ok=True)
+            with replacing(path) as file:
+                torch.save({"format": FORMAT, **state}, file)
+        except (OSError, RuntimeError) as error:
+            cause = error if isinstance(error, OSError) else error.__context__ or error
+            raise UserError(
+                f"{path} could not be written: {cause}\n"
+                "The checkpoint before it is whole. Make room on the disk, and resume."
+            ) from error

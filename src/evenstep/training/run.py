@@ -1,0 +1,82 @@
+"""The parts of a run in training, and the state that a checkpoint holds of them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from evenstep.clock.lr import Curve
+from evenstep.clock.plan import Plan
+from evenstep.tracking.tracker import Tracker
+from evenstep.training.batches import Batches
+from evenstep.training.best import Best
+from evenstep.training.checkpoints import Checkpoints
+from evenstep.training.learner import Learner
+from evenstep.training.losses import Diverged
+from evenstep.training.stopping import Stop
+from evenstep.training.validation import Validation
+
+
+@dataclass
+class Run:
+    plan: Plan
+    curve: Curve
+    learner: Learner
+    batches: Batches
+    validation: Validation | None
+    best: Best
+    checkpoints: Checkpoints
+    tracker: Tracker
+    stop: Stop
+    fingerprint: dict[str, Any]  # of what defines the stream
+    step: int = 0
+
+    def training_metrics(self) -> dict[str, float]:
+        metrics = {"train/loss": self.learner.losses.take_mean(), "lr": self.learner.lr}
+        return metrics | self.tracker.pace.take(self.step, self.batches.take_seconds_waited())
+
+    def validate(self) -> dict[str, float]:
+        if self.validation is None:
+            return {}
+        self.learner.losses.settle()
+        with self.tracker.pace.paused():
+            return self.validation.score(self.learner.scored_models())
+
+    def save(self, as_best: bool = False, as_last: bool = True) -> None:
+        ranks = self.learner.ranks
+        self.learner.losses.settle()
+        # Infinite weights show in the loss only a step later, by when they would be saved.
+        if not all(torch.isfinite(p).all() for p in self.learner.model.parameters()):
+            raise Diverged(self.step, "the weights are no longer finite")
+        with self.tracker.pace.paused(), ranks.together():
+            if ranks.is_first:
+                state = self.state_dict()
+                self.tracker.flush(self.step, self.best.summary())
+                # In this order, `last.pt` never counts on a `best.pt` that was not written.
+                if as_best:
+                    self.checkpoints.save_best(state)
+                if as_last:
+                    self.checkpoints.save_last(state)
+        if as_last:
+            self.stop.saved()
+
+    def state_dict(self) -> dict[str, Any]:
+        bookmark = getattr(self.batches.loader, "bookmark", None)
+        return {
+            "step": self.step,
+            "records": self.plan.ruler.records_after(self.step),
+            "position": self.plan.ruler.positions(self.step + 1).start,
+            "stream": self.fingerprint,
+            "bookmark": bookmark,
+            "best": self.best.state_dict(),
+            "tracker": self.tracker.state_dict(),
+            **self.learner.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.step = state["step"]
+        self.learner.load_state_dict(state)
+        self.best.load_state_dict(state["best"])
+        self.tracker.load_state_dict(state["tracker"])
+        if state["bookmark"] is not None:
+            self.batches.loader.bookmark = state["bookmark"]  # type: ignore[attr-defined]

@@ -1,0 +1,96 @@
+"""Exact validation: every record once, over any number of ranks."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from evenstep.errors import UserError
+from evenstep.keys import seed_globals
+from evenstep.loaders.feed import Loaded
+from evenstep.training.learner import Options
+from evenstep.training.ranks import Ranks
+from evenstep.training.task import Task, summed_loss
+
+Outputs = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Validation:
+    batches: Callable[[], Iterator[Loaded]]  # this rank's part of one pass
+    task: Task
+    options: Options
+    ranks: Ranks
+    split: str = "val"
+
+    def score(self, models: Mapping[str, nn.Module]) -> dict[str, float]:
+        """The metrics of each model, under its prefix. The same on every rank."""
+        records, gathered = self.gather(models, self._evaluate)
+        metrics: dict[str, float] = {}
+        with self.ranks.together():
+            if self.ranks.is_first:
+                for prefix, outputs in gathered.items():
+                    for name, value in self._metrics(outputs, records).items():
+                        metrics[f"{self.split}/{prefix}{name}"] = float(value)
+        return self.ranks.broadcast({**metrics, f"{self.split}/records": records})
+
+    def gather(
+        self, models: Mapping[str, nn.Module], function: Callable[[nn.Module, Any], Any]
+    ) -> tuple[int, dict[str, Outputs]]:
+        """The record count, and what `function` returns: numbers summed, rows in record order."""
+        modes = {module: module.training for model in models.values() for module in model.modules()}
+        for model in models.values():
+            model.eval()
+        records, results = 0, []
+        with self.ranks.together(), torch.no_grad(), self.options.autocast(self.ranks.device):
+            for micro_batch, batch in self.batches():
+                start = micro_batch.positions.start
+                records += len(micro_batch.positions)
+                for prefix, model in models.items():
+                    seed_globals(self.options.seed, "validation", start, self.ranks.device)
+                    results.append((start, prefix, self._on_host(function(model, batch))))
+        for module, training in modes.items():
+            module.training = training
+
+        everyone = self.ranks.gather((records, results))
+        parts: dict[str, dict[str, list[torch.Tensor]]] = {p: defaultdict(list) for p in models}
+        in_order = sorted((each for _, theirs in everyone for each in theirs), key=lambda r: r[0])
+        for _, prefix, outputs in in_order:
+            for name, value in outputs.items():
+                parts[prefix][name].append(value)
+        joined = {p: {name: _join(values) for name, values in parts[p].items()} for p in parts}
+        return sum(count for count, _ in everyone), joined
+
+    def _evaluate(self, model: nn.Module, batch: Any) -> Any:
+        if hasattr(self.task, "evaluate"):
+            return self.task.evaluate(model, batch)
+        return dict(zip(("loss", "weight"), summed_loss(self.task, model, batch), strict=True))
+
+    def _on_host(self, outputs: Any) -> Outputs:
+        if not isinstance(outputs, Mapping):
+            raise UserError(
+                f"{type(self.task).__name__} must return a dict when it evaluates or predicts, "
+                f"not a {type(outputs).__name__}.\nFor example: return {{'loss': losses.sum()}}"
+            )
+        return {
+            name: value.to("cpu", copy=True)
+            if isinstance(value, torch.Tensor)
+            else torch.tensor(value, dtype=torch.float64)
+            for name, value in outputs.items()
+        }
+
+    def _metrics(self, outputs: Outputs, records: int) -> dict[str, Any]:
+        weight = outputs.get("weight", torch.tensor(records)).sum()
+        means = {
+            name: value.double().sum() / weight
+            for name, value in outputs.items()
+            if name != "weight" and (value.ndim == 0 or not hasattr(self.task, "metrics"))
+        }
+        return means | (self.task.metrics(outputs) if hasattr(self.task, "metrics") else {})
+
+
+def _join(values: list[torch.Tensor]) -> torch.Tensor:
+    return torch.stack(values).double().sum() if values[0].ndim == 0 else torch.cat(values)
