@@ -37,7 +37,7 @@ class Shards(ImageFiles):
             return file.read(size)
 
 
-def shards(
+def tar_shards(
     root: str | None,
     split: str = "train",
     classes: list[str] | None = None,

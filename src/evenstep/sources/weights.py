@@ -9,7 +9,7 @@ import numpy as np
 
 from evenstep.errors import UserError, nearest
 from evenstep.samplers.weighted import Weighted
-from evenstep.sources.array_files import load_array
+from evenstep.sources.npy import load_array
 from evenstep.sources.labels import classes_of, targets_of
 from evenstep.sources.manifests import LABEL_HEADINGS
 from evenstep.sources.parts import name_of

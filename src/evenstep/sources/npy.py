@@ -12,7 +12,7 @@ from evenstep.sources.image_files import SPLIT_NAMES, existing_root, labels_as_t
 from evenstep.sources.index import pack
 
 
-def arrays(root: str | None, split: str = "train") -> ArrayDataset | None:
+def array_files(root: str | None, split: str = "train") -> ArrayDataset | None:
     folder = existing_root(root, "arrays")
     if (x := _column(folder, split, "x")) is None:
         if split != "train":
