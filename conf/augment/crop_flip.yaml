@@ -4,4 +4,4 @@ padding: 4
 flip: true
 mean: ${dataset.mean}
 std: ${dataset.std}
-when: {start: null, until: null, off_for_last: null, ramp: null}
+when: {_target_: evenstep.augment.When, start: null, until: null, off_for_last: null, ramp: null}

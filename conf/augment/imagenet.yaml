@@ -8,4 +8,4 @@ start_size: null  # set it, and the images grow from there to `size`
 full_size_at: 75%
 mean: ${dataset.mean}
 std: ${dataset.std}
-when: {start: null, until: null, off_for_last: null, ramp: null}
+when: {_target_: evenstep.augment.When, start: null, until: null, off_for_last: null, ramp: null}

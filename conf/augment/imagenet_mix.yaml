@@ -10,4 +10,4 @@ augment:
   mixup_alpha: 0.2
   cutmix_alpha: 1.0
   probability: 1.0
-  when: {start: null, until: null, off_for_last: null, ramp: null}
+  when: {_target_: evenstep.augment.When, start: null, until: null, off_for_last: null, ramp: null}

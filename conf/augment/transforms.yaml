@@ -6,4 +6,4 @@ train:
 val: []
 mean: ${dataset.mean}
 std: ${dataset.std}
-when: {start: null, until: null, off_for_last: null, ramp: null}
+when: {_target_: evenstep.augment.When, start: null, until: null, off_for_last: null, ramp: null}

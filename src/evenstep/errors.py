@@ -12,11 +12,11 @@ class SharedError(UserError):
     """Raised on every rank at once, so that one reports it and none needs a restart."""
 
 
-def nearest(name: str, known: Iterable[str]) -> str:
+def nearest(name: str, known: Iterable[str], prefix: str = "") -> str:
     """A sentence that offers the known names closest to a misspelt one."""
     choices = sorted(set(known))
     if close := difflib.get_close_matches(name, choices):
-        return f"Did you mean {' or '.join(close)}?"
+        return f"Did you mean {' or '.join(prefix + each for each in close)}?"
     return f"Choose from: {', '.join(choices)}." if choices else "Remove it."
 
 

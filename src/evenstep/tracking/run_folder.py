@@ -5,12 +5,14 @@ import fcntl
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
+import yaml
+
 from evenstep.errors import UserError
-from evenstep.storage import read_json, write_json
+from evenstep.storage import read_json, write_json, write_text
 
 FORMAT = 1
 
@@ -18,6 +20,7 @@ Status = Literal["running", "finished", "interrupted", "failed"]
 
 # Ranks whose launcher was killed need a moment to save and let go.
 _SECONDS_TO_WAIT_FOR_LOCK = 2.0
+_SafeLoader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 class RunFolder:
@@ -38,6 +41,18 @@ class RunFolder:
 
     def write(self, name: Literal["run", "plan", "summary"], content: dict[str, Any]) -> None:
         write_json(self.path / f"{name}.json", {"format": FORMAT, **content})
+
+    def read_config(self) -> dict[str, Any]:
+        try:
+            config = yaml.load(self.config.read_bytes(), _SafeLoader)
+        except (OSError, yaml.YAMLError) as error:
+            raise UserError(f"{self.config} cannot be read: {error}") from error
+        if not isinstance(config, dict):
+            raise UserError(f"{self.config} does not hold a config.")
+        return config
+
+    def write_config(self, config: dict[str, Any]) -> None:
+        write_text(self.config, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
 
     def mark_failed(self, error: str) -> None:
         """For a launcher whose run died without a word."""
@@ -64,7 +79,16 @@ class RunFolder:
                 time.sleep(0.1)
             file.truncate(0)
             print(f"process {os.getpid()} on {os.uname().nodename}", file=file, flush=True)
-            yield
+            try:
+                yield
+            finally:
+                self._remove_if_unused()
+
+    def _remove_if_unused(self) -> None:
+        with suppress(OSError):
+            if [path.name for path in self.path.iterdir()] == [".lock"]:
+                (self.path / ".lock").unlink()
+                self.path.rmdir()
 
 
 def _lock(descriptor: int) -> bool:

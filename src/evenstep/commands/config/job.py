@@ -1,0 +1,75 @@
+"""A composed config with its surroundings: all that a process needs to run it."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from evenstep.commands.config.trees import Config
+from evenstep.tracking.run_folder import Status
+
+# Stands in the config until the data has been opened.
+FACT = re.compile(r"\$\{data:(\w+)\}")
+
+EXIT_STATUS = {"finished": 0, "failed": 1, "interrupted": 75}
+
+
+@dataclass(frozen=True)
+class Job:
+    """Holds only what JSON can, since that is how it reaches the ranks."""
+
+    config: Config  # resolved, but for its facts
+    links: dict[str, str]  # the keys that only repeat another key or a fact, and which
+    folder: str
+    name: str
+    overrides: list[str]
+    workdir: str
+    sweep: str | None = None  # the sweep's folder
+    facts: dict[str, Any] = field(default_factory=dict)  # those that a saved run has found
+    env: dict[str, str] = field(default_factory=dict)
+    deadline: float | None = None
+    may_extend: bool = False  # a run that has finished
+    live: bool = True  # whether the terminal is this job's alone
+
+    @contextmanager
+    def surroundings(self) -> Iterator[None]:
+        """Relative paths and the user's own modules are found from where the run was started."""
+        here, path = Path.cwd(), list(sys.path)
+        if Path(self.workdir).is_dir():
+            os.chdir(self.workdir)
+        sys.path += [self.workdir, str(here)]
+        try:
+            with environment(self.env):
+                yield
+        finally:
+            os.chdir(here)
+            sys.path[:] = path
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status
+    objective: float | None = None  # the best value of the run's chosen metric
+    error: str | None = None
+
+    @property
+    def exit_status(self) -> int:
+        return EXIT_STATUS[self.status]
+
+
+@contextmanager
+def environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -1,0 +1,92 @@
+"""A run's saved config: composing on top of it, and telling how another differs from it."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, cast
+
+from hydra.core.config_store import ConfigStore
+from omegaconf import OmegaConf
+
+from evenstep.commands.config.composing import compose, compose_dry
+from evenstep.commands.config.groups import conf_folder, groups
+from evenstep.commands.config.job import Job
+from evenstep.commands.config.request import Request, key_of
+from evenstep.commands.config.trees import Config, dotted, leaves, map_texts
+from evenstep.errors import UserError
+from evenstep.tracking.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    folder: RunFolder
+    config: Config
+    about: dict[str, Any]  # run.json
+
+    @classmethod
+    def open(cls, path: str | Path) -> "SavedRun":
+        folder = RunFolder(Path(path).expanduser().absolute())
+        if not folder.holds_a_run():
+            inside = next(folder.path.glob("*/run.json"), None)
+            advice = f"Name one of its runs, such as {inside.parent}." if inside else ""
+            raise UserError(f"{path} is no run's folder: it lacks config.yaml or run.json. {advice}")
+        return cls(folder, folder.read_config(), folder.read("run"))
+
+    def jobs(self, request: Request, dry: bool = True) -> list[Job]:
+        """The saved config with the request's overrides. `conf/` counts only where they ask."""
+        chosen = {key_of(each) for each in request.overrides} & groups(request.folders).keys()
+        if "experiment" in chosen:
+            raise UserError(
+                "experiment= cannot go on top of a saved config.\nTo start it from this run, use: "
+                f"evenstep train experiment=... parent.run={self.folder.path}"
+            )
+        chosen |= {"augment"} if "dataset" in chosen else set()
+        base = cast(Config, OmegaConf.to_container(OmegaConf.load(conf_folder() / "config.yaml")))
+        linked = map_texts(self.config, lambda text, _: text.replace("${", r"\${"))
+        for key, link in self.about["links"].items():
+            _relink(linked, key.split("."), link)
+        config = base | {key: value for key, value in linked.items() if key not in chosen}
+        config["defaults"] = [_unchosen(each, chosen) for each in base["defaults"]]
+        ConfigStore.instance().store("saved_run", config)
+        request = replace(request, config_name="saved_run")
+        jobs = compose_dry(request) if dry else compose(request)
+        return [replace(job, workdir=self.about["workdir"]) for job in jobs]
+
+    def same_run(self, request: Request) -> list[Job]:
+        """The job in its own folder, with the facts that it found in its data."""
+        if request.multirun:
+            raise UserError("--multirun makes new runs. To start them from this one, use `fork`.")
+        own = {"facts": self.about["facts"], "name": self.about["name"]}
+        own |= {"folder": str(self.folder.path), "overrides": self.about["overrides"]}
+        return [replace(job, **own, sweep=self.about["sweep"]) for job in self.jobs(request)]
+
+    def differences(self, job: Job) -> dict[str, tuple[Any, Any]]:
+        """The saved and the new value of each key that differs, and not just by following one."""
+        old, new = ({dotted(k): v for k, v in leaves(c)} for c in (self.config, job.config))
+        links = self.about["links"]
+        return {
+            key: (old.get(key), new.get(key))
+            for key in old | new
+            if (old.get(key) or None) != (new.get(key) or None) or _is_zero(old, new, key)
+            if not (key in links and links[key] == job.links.get(key))
+        }
+
+
+def _is_zero(old: Config, new: Config, key: str) -> bool:
+    """Absent, null and empty are alike, but 0 and false are values."""
+    return (old.get(key) == 0) != (new.get(key) == 0)
+
+
+def _relink(tree: Any, path: list[str], link: str) -> None:
+    key = int(path[0]) if isinstance(tree, list) else path[0]
+    if isinstance(tree, list) or (isinstance(tree, dict) and key in tree):
+        if path[1:]:
+            _relink(tree[key], path[1:], link)  # type: ignore[index]
+        else:
+            tree[key] = link  # type: ignore[index]
+
+
+def _unchosen(default: Any, chosen: set[str]) -> Any:
+    if not isinstance(default, dict):
+        return default
+    group = next(iter(default))
+    return default if group in chosen or "hydra/" in group else {group: None}
