@@ -50,7 +50,9 @@ def cifar100(root: str, split: Split, download: bool = True) -> ArrayDataset:
 def _cifar(
     classes: int, root: str, folder: str, names: list[str], label: str, download: bool
 ) -> ArrayDataset:
-    advice = f"Unpack cifar-{classes}-python.tar.gz from https://www.cs.toronto.edu/~kriz/cifar.html"
+    advice = (
+        f"Unpack cifar-{classes}-python.tar.gz from https://www.cs.toronto.edu/~kriz/cifar.html"
+    )
     meta, *paths = _locate(f"CIFAR{classes}", root, folder, names, download, advice)
     images, labels = zip(*(read_cifar_batch(path, f"{label}s") for path in paths), strict=True)
     class_names = read_cifar_names(meta, f"{label}_names")

@@ -42,7 +42,9 @@ class Normalize(Augment):
 
     def mean_and_std(self, channels: int, device: torch.device) -> list[torch.Tensor]:
         if not self._on_device or self._on_device[0].device != device:
-            self._on_device = [self._per_channel(name, channels, device) for name in ("mean", "std")]
+            self._on_device = [
+                self._per_channel(name, channels, device) for name in ("mean", "std")
+            ]
         return self._on_device
 
     def distort(self, images: torch.Tensor, place: Place) -> torch.Tensor:

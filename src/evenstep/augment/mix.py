@@ -33,7 +33,12 @@ class Mix(Augment):
         require_at_least("augment.cutmix_alpha", cutmix_alpha, 0)
         if not 0 <= probability <= 1:
             raise UserError(f"augment.probability={probability}, but it must be from 0 to 1.")
-        self.base, self.num_classes, self.probability, self.when = base, num_classes, probability, when
+        self.base, self.num_classes, self.probability, self.when = (
+            base,
+            num_classes,
+            probability,
+            when,
+        )
         self.alphas = [(cuts, a) for cuts, a in ((False, mixup_alpha), (True, cutmix_alpha)) if a]
         self.per_record, self.scales_images = base.per_record, base.scales_images
         self.mixes_records = bool(self.alphas)

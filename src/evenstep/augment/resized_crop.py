@@ -60,7 +60,9 @@ class ResizedCrop(Normalize):
         self.start_size, self.grown_at = start_size or size, 0
         if start_size is not None and plan is not None:
             if not 0 < start_size <= size:
-                raise UserError(f"augment.start_size={start_size}, but it must be from 1 to {size}.")
+                raise UserError(
+                    f"augment.start_size={start_size}, but it must be from 1 to {size}."
+                )
             self.grown_at = plan.to_position(parse_duration("augment.full_size_at", full_size_at))
 
     def record(self, item: Any, place: Place) -> Any:

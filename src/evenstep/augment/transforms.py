@@ -52,7 +52,9 @@ class Transforms(Normalize):
         self.train, self.val, self.transforms_when = train, val or [], when
         names = [{type(each).__name__ for each in steps} for steps in (self.train, self.val)]
         if names[0] & {"MixUp", "CutMix"}:
-            raise UserError("augment.train has MixUp or CutMix, which need a batch. Use augment=mixup.")
+            raise UserError(
+                "augment.train has MixUp or CutMix, which need a batch. Use augment=mixup."
+            )
         self.normalizes_itself = "Normalize" in names[0]
         if self.normalizes_itself != ("Normalize" in names[1]):
             raise UserError(

@@ -27,7 +27,9 @@ class When:
             if text is None:
                 return default
             duration = parse_duration(f"augment.when.{name}", text)
-            return (plan.position_before_end if name == "off_for_last" else plan.to_position)(duration)
+            return (plan.position_before_end if name == "off_for_last" else plan.to_position)(
+                duration
+            )
 
         end = plan.end_position
         self.start, self.ramp = position("start", start, 0), position("ramp", ramp, 0)

@@ -37,7 +37,9 @@ class Event:
             return self.last_step
         done = self.ruler.records_after(step) if self.ruler else step
         mark = (done // self.period + 1) * self.period
-        return min(self.ruler.step_reaching(mark) if self.ruler else math.ceil(mark), self.last_step)
+        return min(
+            self.ruler.step_reaching(mark) if self.ruler else math.ceil(mark), self.last_step
+        )
 
     def count_until(self, step: int) -> int:
         """How many multiples of the duration have been reached after this step."""

@@ -78,7 +78,9 @@ class Feed:
         get, augment = get or self.item, self.augment
         purpose = "record" if self.training else "validation record"
         items = []
-        for position, record in zip(micro_batch.positions, micro_batch.records.tolist(), strict=True):
+        for position, record in zip(
+            micro_batch.positions, micro_batch.records.tolist(), strict=True
+        ):
             seed_globals(self.seed, purpose, position)
             try:
                 item = get(record)

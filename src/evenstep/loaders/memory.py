@@ -32,7 +32,9 @@ class Memory:
 
     def __init__(self, feed: Feed, workers: int | None = None) -> None:
         if reason := obstacle(feed):
-            raise UserError(f"loader=memory gathers from arrays, but {reason}.\nUse loader=workers.")
+            raise UserError(
+                f"loader=memory gathers from arrays, but {reason}.\nUse loader=workers."
+            )
         self.feed, self.dataset = feed, feed.source
         pace = "a record" if feed.augment.per_record else "a batch"
         self.description = f"memory ({pace} at a time, no workers)"

@@ -61,9 +61,13 @@ class Streaming:
                 if not items:
                     return
                 found = micro_batch.positions[: len(items)]
-                micro_batch = MicroBatch(found, micro_batch.records[: len(items)], micro_batch.batch_start)
+                micro_batch = MicroBatch(
+                    found, micro_batch.records[: len(items)], micro_batch.batch_start
+                )
                 by_position = dict(zip(micro_batch.records.tolist(), items, strict=True))
-                yield self.feed.deliver(self.feed.read(micro_batch, by_position.__getitem__), micro_batch)
+                yield self.feed.deliver(
+                    self.feed.read(micro_batch, by_position.__getitem__), micro_batch
+                )
         finally:
             self.close()
 
@@ -102,12 +106,19 @@ class Streaming:
                 return items
 
     def _start_of_pass(self, number: int, position: int) -> dict[str, Any]:
-        return {"position": position, "pass": number, "block": 0, "marks": self.lanes.start_of_pass()}
+        return {
+            "position": position,
+            "pass": number,
+            "block": 0,
+            "marks": self.lanes.start_of_pass(),
+        }
 
     def _read_blocks(self, at: dict[str, Any]) -> Iterator[tuple[list[Any], dict[str, Any]]]:
         """Each block, with a bookmark from which it can be reached."""
         passes, count = _FOR_EVER if self.feed.training else 1, max(self.workers, 1)
-        readers = [self._reader(range(n, self.lanes.count, count), at, passes) for n in range(count)]
+        readers = [
+            self._reader(range(n, self.lanes.count, count), at, passes) for n in range(count)
+        ]
         bookmark = at
         try:
             while at["pass"] < passes:

@@ -11,7 +11,9 @@ from evenstep.keys import Ints
 class Classes:
     """Only classes that have records, in the order of their labels."""
 
-    def __init__(self, sampler: str, targets: np.ndarray | None, names: Sequence[str] | None) -> None:
+    def __init__(
+        self, sampler: str, targets: np.ndarray | None, names: Sequence[str] | None
+    ) -> None:
         if targets is None:
             raise UserError(
                 f"sampler={sampler} needs each record's class, but dataset.train has no `targets`.\n"

@@ -26,7 +26,9 @@ class Mixture:
         self.starts = np.cumsum(self.sizes) - self.sizes
         self.counts = _counts(self._in_order(shares))
         if len(empty := np.flatnonzero((self.sizes == 0) & (self.counts > 0))):
-            raise UserError(f"dataset.train's part {self.names[empty[0]]} is empty, but has a share.")
+            raise UserError(
+                f"dataset.train's part {self.names[empty[0]]} is empty, but has a share."
+            )
         owners = np.repeat(np.arange(len(parts)), self.counts)
         turns = np.concatenate([np.arange(count) for count in self.counts])
         order = np.argsort((turns + 0.5) / self.counts[owners], kind="stable")
@@ -49,7 +51,9 @@ class Mixture:
         passes, size = np.array(list(self.passes(positions).values())), int(self.sizes.sum())
         missed = round((self.sizes * np.maximum(1 - passes, 0)).sum())
         most = f"Each record of {self.names[passes.argmax()]}"
-        return never_reached(missed, size, exact=True) + repeated(most, passes.max(), positions / size)
+        return never_reached(missed, size, exact=True) + repeated(
+            most, passes.max(), positions / size
+        )
 
     def _in_order(self, shares: list[float] | dict[str, float] | None) -> list[float]:
         if isinstance(shares, Mapping):

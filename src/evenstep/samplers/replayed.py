@@ -19,7 +19,12 @@ class Replayed:
     def __init__(
         self, make: Callable[[], Iterable[Any]], dataset_size: int, seed: int, batch_size: int
     ) -> None:
-        self.make, self.dataset_size, self.seed, self.batch_size = make, dataset_size, seed, batch_size
+        self.make, self.dataset_size, self.seed, self.batch_size = (
+            make,
+            dataset_size,
+            seed,
+            batch_size,
+        )
         self.pattern_size = 1
         self._rewind()
 

@@ -44,7 +44,9 @@ class Triplet:
         positives = (anchors + 1 + below(keys, sizes - 1)) % sizes
         outsiders = below(keys, len(self.classes.records) - sizes)
         negatives = outsiders + np.where(outsiders >= starts, sizes, 0)
-        return self.classes.records[np.choose(roles, [starts + anchors, starts + positives, negatives])]
+        return self.classes.records[
+            np.choose(roles, [starts + anchors, starts + positives, negatives])
+        ]
 
     def warnings(self, positions: int) -> list[str]:
         size, triplets = len(self.classes.records), positions / 3

@@ -9,7 +9,9 @@ def draw(cumulative: np.ndarray, key: int, positions: Ints) -> Ints:
     """An index for each position, as likely as its step in the cumulative weights is high."""
     heights = uniform(derive(key, positions)) * cumulative[-1]
     # Rounding can reach the very top, which belongs to the last index with any weight.
-    return np.searchsorted(cumulative, np.minimum(heights, np.nextafter(cumulative[-1], 0)), "right")
+    return np.searchsorted(
+        cumulative, np.minimum(heights, np.nextafter(cumulative[-1], 0)), "right"
+    )
 
 
 class Weighted:

@@ -24,7 +24,9 @@ def image_folder(
         return None
     index = _index(folders[split])
     if classes is None:
-        classes = list(Texts((index if split == "train" else _index(folders["train"]))["label_names"]))
+        classes = list(
+            Texts((index if split == "train" else _index(folders["train"]))["label_names"])
+        )
     targets = labels_as_targets(index, classes, folders[split])
     dataset = ImageFiles(folders[split], Texts(index["names"]), targets, classes)
     if len(others := Texts(index["others"])):
@@ -43,7 +45,9 @@ def split_folders(root: Path) -> dict[str, Path]:
     folders = sorted(path for path in root.iterdir() if path.is_dir() and not is_clutter(path.name))
     splits = {split: path for path in folders if (split := split_named(path.name))}
     # `train` is also a vehicle: among other classes, and with images of its own, it is a class.
-    is_class = "train" in splits and len(folders) > len(splits) == 1 and _holds_images(splits["train"])
+    is_class = (
+        "train" in splits and len(folders) > len(splits) == 1 and _holds_images(splits["train"])
+    )
     return splits if "train" in splits and not is_class else {"train": root}
 
 
@@ -78,7 +82,9 @@ def _scan(folder: Path) -> tuple[Index, list[str]]:
         # A link back to a folder above would never end.
         above = {each.resolve() for each in (here, *here.parents)} if children else set()
         children[:] = [
-            name for name in children if not is_clutter(name) and (here / name).resolve() not in above
+            name
+            for name in children
+            if not is_clutter(name) and (here / name).resolve() not in above
         ]
         parts = here.relative_to(folder).parts
         prefix = "".join(f"{part}/" for part in parts)

@@ -105,7 +105,9 @@ class ImageFiles(Dataset[tuple[torch.Tensor, int]]):
         readable = cached("readable", self.identity(), build)["readable"]
         if len(skipped := np.flatnonzero(~readable)):
             first = self.name_of(skipped[0])
-            self.plan_notes.append(f"Skipped {len(skipped):,} unreadable record(s), such as {first}.")
+            self.plan_notes.append(
+                f"Skipped {len(skipped):,} unreadable record(s), such as {first}."
+            )
             self.keep(readable)
 
     def _readable(self, records: np.ndarray) -> np.ndarray:

@@ -39,7 +39,9 @@ def manifest(
 ) -> ImageFiles | None:
     """`root` is the table, or the folder that its paths start from and that holds `file`."""
     folder = existing_root(root, "manifest")
-    folder, tables = (folder.parent, [folder]) if folder.is_file() else (folder, _find(folder, file))
+    folder, tables = (
+        (folder.parent, [folder]) if folder.is_file() else (folder, _find(folder, file))
+    )
     index = cached("manifest", repr((folder, tables)), lambda: _read(folder, tables))
     if not len(records := np.flatnonzero(index["splits"] == _SPLITS.index(split))):
         if split == "train":
@@ -47,7 +49,9 @@ def manifest(
         return None
     if classes is None:
         labels = Texts(index["label_names"])
-        classes = in_natural_order([labels[n] for n in np.unique(index["labels"][index["splits"] == 0])])
+        classes = in_natural_order(
+            [labels[n] for n in np.unique(index["labels"][index["splits"] == 0])]
+        )
     mine = {**index, "labels": index["labels"][records]}
     targets = labels_as_targets(mine, classes, f"the {split} split of {tables[-1]}")
     dataset = ImageFiles(folder, Texts(index["names"]), targets, classes)

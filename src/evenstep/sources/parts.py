@@ -17,7 +17,9 @@ class Parts(ConcatDataset[Any]):
     def __init__(self, **parts: Any) -> None:
         for name, part in parts.items():
             if is_iterable(checked(f"train.{name}", part)):
-                raise UserError(f"the part {name} is an iterable, but a mixture needs random access.")
+                raise UserError(
+                    f"the part {name} is an iterable, but a mixture needs random access."
+                )
         super().__init__(parts.values())
         self.names = list(parts)
         known = {name: found for name, part in parts.items() if (found := classes_of(part))}

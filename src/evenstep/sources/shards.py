@@ -56,7 +56,9 @@ def tar_shards(
             "Add a .cls member of the same name, or leave them out: dataset.skip_unreadable=true."
         )
     if classes is None:
-        classes = _classes(list(Texts((index if split == "train" else _index(tars["train"]))["label_names"])))
+        classes = _classes(
+            list(Texts((index if split == "train" else _index(tars["train"]))["label_names"]))
+        )
     dataset = Shards(folder, index, labels_as_targets(index, classes, tars[split][0]), classes)
     if len(unlabelled):
         dataset.plan_notes.append(

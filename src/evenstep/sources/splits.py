@@ -16,7 +16,7 @@ from evenstep.sources.labels import targets_of
 class Splits:
     train: Any
     val: Any = None
-    collate: Callable[[list[Any]], Any] | None = None
+    validates_on_test: bool = False
     notes: list[str] = field(default_factory=list)
 
 
@@ -84,7 +84,7 @@ def choose_splits(load: Callable[[str], Any], holdout: Holdout) -> Splits:
     elif (val := load("val")) is not None:
         splits.val = checked("val", val)
     elif (test := load("test")) is not None:
-        splits.val = checked("test", test)
+        splits.val, splits.validates_on_test = checked("test", test), True
         splits.notes.append(
             "Validation uses the test split. To keep it unseen, set dataset.val_fraction=0.1."
         )

@@ -89,7 +89,10 @@ def _find_header(
     without_header: Callable[[list[str]], Sequence[str] | None],
 ) -> tuple[str, int, list[str]]:
     head = text[:65536]
-    tops = {d: list(itertools.islice(_rows(path, head, d, False), _ROWS_BEFORE_HEADER)) for d in _DELIMITERS}
+    tops = {
+        d: list(itertools.islice(_rows(path, head, d, False), _ROWS_BEFORE_HEADER))
+        for d in _DELIMITERS
+    }
     found = [
         (delimiter, line, names)
         for delimiter, rows in tops.items()
@@ -110,11 +113,15 @@ def _find_header(
 def _names(cells: list[str], columns: Mapping[str, Sequence[str]]) -> list[str]:
     """Of several headings for one column, the one listed first counts."""
     headings = [re.sub(r"[\s_-]", "", cell.lower()) for cell in cells]
-    chosen = {next((h for h in known if h in headings), None): name for name, known in columns.items()}
+    chosen = {
+        next((h for h in known if h in headings), None): name for name, known in columns.items()
+    }
     return [chosen.get(heading, "") for heading in headings]
 
 
-def _rows(path: Path, text: str, delimiter: str, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
+def _rows(
+    path: Path, text: str, delimiter: str, strict: bool = True
+) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     try:
         for row in reader:
@@ -123,7 +130,9 @@ def _rows(path: Path, text: str, delimiter: str, strict: bool = True) -> Iterato
                 yield reader.line_num, cells
     except csv.Error as error:
         if strict:
-            raise UserError(f"{path}, line {reader.line_num}: {error}. Is a quote left open?") from error
+            raise UserError(
+                f"{path}, line {reader.line_num}: {error}. Is a quote left open?"
+            ) from error
 
 
 def canonical(label: str) -> str:

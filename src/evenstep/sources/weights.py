@@ -9,9 +9,9 @@ import numpy as np
 
 from evenstep.errors import UserError, nearest
 from evenstep.samplers.weighted import Weighted
-from evenstep.sources.npy import load_array
 from evenstep.sources.labels import classes_of, targets_of
 from evenstep.sources.manifests import LABEL_HEADINGS
+from evenstep.sources.npy import load_array
 from evenstep.sources.parts import name_of
 from evenstep.sources.splits import unwrapped
 from evenstep.sources.tables import canonical, parse_number, read_number, read_table
@@ -109,6 +109,9 @@ def _read(file: str, key_column: str) -> Any:
     column, by_name = [], {}
     for place, cells in read_table(path, _COLUMNS, ("weight",), without_header):
         column.append(weight := read_number(cells["weight"], place))
-        if key_column in cells and by_name.setdefault(canonical(cells[key_column]), weight) != weight:
+        if (
+            key_column in cells
+            and by_name.setdefault(canonical(cells[key_column]), weight) != weight
+        ):
             raise UserError(f"{place} gives {cells[key_column]} a second, different weight.")
     return by_name or column

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import shlex
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -25,11 +26,19 @@ _SafeLoader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._seen_from = path, Path.cwd()
         self.config = path / "config.yaml"
         self.metrics = path / "metrics.jsonl"
         self.log = path / "train.log"
         self.picture = path / "batch.png"
+
+    def __str__(self) -> str:
+        """The path as it is shortest to type."""
+        here = self._seen_from
+        return str(self.path.relative_to(here) if here in self.path.parents else self.path)
+
+    def has_metrics(self) -> bool:
+        return self.metrics.exists() and self.metrics.stat().st_size > 0
 
     def holds_a_run(self) -> bool:
         return self.config.exists() and (self.path / "run.json").exists()
@@ -89,6 +98,12 @@ class RunFolder:
             if [path.name for path in self.path.iterdir()] == [".lock"]:
                 (self.path / ".lock").unlink()
                 self.path.rmdir()
+
+
+def command(name: str, folder: RunFolder) -> str:
+    """A command on the run, for the user to paste."""
+    path = str(folder)
+    return shlex.join(["evenstep", name, f"./{path}" if path.startswith("-") else path])
 
 
 def _lock(descriptor: int) -> bool:

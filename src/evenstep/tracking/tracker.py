@@ -64,7 +64,12 @@ class Tracker:
             self._folder.write("summary", self.summary("running", step, best))
 
     def summary(self, status: Status, step: int, best: Row | None) -> dict[str, Any]:
-        return {"status": status, **self._clock(step), "last": self.last, "best": best and finite(best)}
+        return {
+            "status": status,
+            **self._clock(step),
+            "last": self.last,
+            "best": best and finite(best),
+        }
 
     def finish(self, summary: dict[str, Any]) -> None:
         if self._folder is None:
@@ -84,7 +89,11 @@ class Tracker:
 
     def _clock(self, step: int) -> Row:
         ruler = self.plan.ruler
-        return {"step": step, "records": ruler.records_after(step), "epoch": ruler.epoch_after(step)}
+        return {
+            "step": step,
+            "records": ruler.records_after(step),
+            "epoch": ruler.epoch_after(step),
+        }
 
     def _each_logger(self, call: Callable[[Logger], None]) -> None:
         for name, logger in list(self._loggers.items()):

@@ -47,7 +47,9 @@ def main() -> None:
     run.summary.update({"status": summary["status"], **best})
 
     sync = f"wandb sync {shlex.quote(str(Path(run.dir).parent))}"
-    watchdog = threading.Timer(timeout, _abandon, [f"wandb did not answer. To upload later: {sync}"])
+    watchdog = threading.Timer(
+        timeout, _abandon, [f"wandb did not answer. To upload later: {sync}"]
+    )
     watchdog.daemon = True
     watchdog.start()
     offline = run.offline

@@ -1,7 +1,8 @@
 """Hands the loader's micro-batches to the learner, and times how long it waits for them."""
 
+import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ class Batches:
     def __init__(self, stream: Stream, loader: Loader, device: torch.device) -> None:
         self.stream, self.loader, self.on_gpu = stream, loader, device.type == "cuda"
         self._source: Iterator[Loaded] = iter(())
+        self.on_first: Callable[[Any], None] | None = None  # is shown the first micro-batch
         self._waited = 0.0
         self._gaps: list[tuple[Any, Any]] = []
         self._counts = {
@@ -23,6 +25,8 @@ class Batches:
 
     def start(self, after_step: int) -> None:
         self._source = self.loader.batches(self.stream.micro_batches(after_step))
+        if self.on_first is not None:
+            self._source = _showing_first(self._source, self.on_first)
 
     def count(self, records: int) -> int:
         """How many micro-batches this rank has in a step of so many records."""
@@ -63,3 +67,13 @@ class Batches:
         while self._gaps and self._gaps[0][1].query():
             before, after = self._gaps.pop(0)
             self._waited += before.elapsed_time(after) / 1000
+
+
+def _showing_first(source: Iterator[Loaded], show: Callable[[Any], None]) -> Iterator[Loaded]:
+    try:
+        for loaded in itertools.islice(source, 1):
+            show(loaded[1])
+            yield loaded
+        yield from source
+    finally:
+        getattr(source, "close", lambda: None)()

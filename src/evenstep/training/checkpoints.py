@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from evenstep.errors import UserError
+from evenstep.errors import UserError, nearest
 from evenstep.storage import replacing, require_format
 
 FORMAT = 1
@@ -44,6 +44,15 @@ class Checkpoints:
         self.folder, self.keep = run_folder / "checkpoints", keep
         self.last, self.best = self.folder / "last.pt", self.folder / "best.pt"
         self.last_step: int | None = None  # of `last.pt`, if it is known to be whole
+
+    def named(self, name: str) -> Path:
+        """`last`, `best`, or another file's name."""
+        path = self.folder / (name if name.endswith(".pt") else f"{name}.pt")
+        if not path.is_file():
+            known = [each.stem for each in self.folder.glob("*.pt")]
+            advice = nearest(name, known) if known else "The run has saved none yet."
+            raise UserError(f"there is no checkpoint {path}. {advice}")
+        return path
 
     def save_best(self, state: dict[str, Any]) -> None:
         self._write(self.best, state)

@@ -38,7 +38,9 @@ class Options:
 
     def __post_init__(self) -> None:
         if self.clip_grad_norm is not None and not self.clip_grad_norm > 0:
-            raise UserError(f"clip_grad_norm={self.clip_grad_norm}, but it must be above 0 or null.")
+            raise UserError(
+                f"clip_grad_norm={self.clip_grad_norm}, but it must be above 0 or null."
+            )
         if self.ema_decay is not None and not 0 < self.ema_decay < 1:
             raise UserError(f"ema_decay={self.ema_decay}, but it must be between 0 and 1, or null.")
 
@@ -76,9 +78,18 @@ class Learner:
             self._forward = DistributedDataParallel(
                 self.objective, find_unused_parameters=options.find_unused_parameters
             )
+            self._settle_buckets()
         self.ema = None if options.ema_decay is None else copy.deepcopy(model).requires_grad_(False)
         if options.compile:
             self.objective.model = torch.compile(model)  # type: ignore[assignment]
+
+    def _settle_buckets(self) -> None:
+        """DDP regroups the gradients after its first step, which changes how their sums round.
+
+        An idle step gets that over with, so that a resumed run rounds as the unbroken one does.
+        """
+        self._forward([])[0].backward()
+        self.objective.zero_grad()
 
     def update(
         self, step: int, micro_batches: Iterable[Loaded], count: int, records: int, lr_share: float
@@ -100,7 +111,9 @@ class Learner:
             batches = []
             if count:
                 micro_batch, batch = next(micro_batches)
-                seed_globals(self.options.seed, "forward", micro_batch.positions.start, ranks.device)
+                seed_globals(
+                    self.options.seed, "forward", micro_batch.positions.start, ranks.device
+                )
                 batches = [batch]
             with self._forward.no_sync() if left > 1 and ranks.world_size > 1 else _NOTHING:
                 with self.options.autocast(ranks.device):

@@ -27,7 +27,9 @@ class ParamGroups:
                 continue
             decays = self.decay_norms_and_biases or parameter.ndim > 1
             options = {"lr": peak_lr * scale} | ({} if decays else {"weight_decay": 0.0})
-            groups.setdefault((scale, decays), {"params": [], **options})["params"].append(parameter)
+            groups.setdefault((scale, decays), {"params": [], **options})["params"].append(
+                parameter
+            )
         if not groups:
             raise UserError("the model has no parameter to train. Check param_groups.lr_scale.")
         return list(groups.values())

@@ -21,10 +21,9 @@ class Stop:
         ranks: Ranks,
         deadline: float | None = None,
         save_every_seconds: float | None = None,
-        asked: threading.Event | None = None,
     ) -> None:
         self.ranks, self.deadline, self.save_every_seconds = ranks, deadline, save_every_seconds
-        self.asked = asked or threading.Event()
+        self.asked = threading.Event()
         self.agreed = self.save_is_due = False
         self._interrupted = False
         self._next_vote = self._voted_at = 0

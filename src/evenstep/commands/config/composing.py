@@ -23,9 +23,17 @@ from evenstep.commands.config.trees import Config, dotted, is_under, leaves
 from evenstep.errors import UserError
 
 _LINK = re.compile(r"[^$]*(\$\{(data:)?[\w.]+\}[^$]*)+")
+_REFERENCE = re.compile(r"\$\{\.*([\w.]+)[}[]")
 _PATH_KEYS = (("dataset", "root"), ("parent", "run"))
 # A sweep's job is the same job under other values of these.
-_NOT_OF_THE_JOB = ("hydra", "logger", "search", "launch.slots", "launch.max_restarts", "launch.time_limit")
+_NOT_OF_THE_JOB = (
+    "hydra",
+    "logger",
+    "search",
+    "launch.slots",
+    "launch.max_restarts",
+    "launch.time_limit",
+)
 
 
 def compose(request: Request, run: Callable[[Job], Any] | None = None) -> list[Job]:
@@ -90,16 +98,17 @@ def _job(composed: DictConfig, request: Request) -> Job:
         if isinstance(path, str) and "://" not in path:
             composed[group][key] = str(started_in / Path(path).expanduser()).replace("${", r"\${")
     config = cast(Config, OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
-    written = leaves(OmegaConf.to_container(composed))
+    written = {dotted(k): str(v) for k, v in leaves(OmegaConf.to_container(composed))}
     folder, overrides = Path(hydra_config.runtime.output_dir), list(hydra_config.overrides.task)
     is_sweep = hydra_config.mode == RunMode.MULTIRUN
     return Job(
         config,
-        links={dotted(k): v for k, v in written if isinstance(v, str) and _LINK.fullmatch(v)},
+        links={key: text for key, text in written.items() if _LINK.fullmatch(text)},
+        references=sorted({*_REFERENCE.findall(" ".join(written.values())), *request.references}),
         folder=str(folder),
         name=_name(overrides, request) or folder.name,
         overrides=overrides,
-        workdir=str(Path.cwd()),
+        workdir=request.workdir or str(Path.cwd()),
         sweep=str(started_in / hydra_config.sweep.dir) if is_sweep else None,
         env=dict(hydra_config.job.env_set),
         deadline=_deadline(OmegaConf.select(composed, "launch.time_limit")),

@@ -40,7 +40,9 @@ def _reworded(error: Exception, request: Request) -> str:
             known = [str(key) for key in parent if key not in ("hydra", "_target_")]
             known += [] if above else groups(request.folders)
             advice = nearest(str(cause.key), known, above)
-            return f"{found[1]} is no key of this config.\n{advice} To add it, write +{found[1]}=..."
+            return (
+                f"{found[1]} is no key of this config.\n{advice} To add it, write +{found[1]}=..."
+            )
     if text.startswith("Ambiguous value"):
         override = next(each for each in request.overrides if key_of(each) in request.varied)
         return (

@@ -24,6 +24,7 @@ class Job:
 
     config: Config  # resolved, but for its facts
     links: dict[str, str]  # the keys that only repeat another key or a fact, and which
+    references: list[str]  # the keys that any other key refers to
     folder: str
     name: str
     overrides: list[str]

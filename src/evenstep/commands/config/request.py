@@ -30,6 +30,9 @@ class Request:
     printing: list[str] = field(default_factory=list)  # flags that make Hydra print, and not run
     new_folder: str = field(default_factory=_new_folder)
     varied: list[str] = field(default_factory=list)  # the keys that a sweep varies
+    # Of a saved run that this goes on top of.
+    workdir: str | None = None
+    references: list[str] = field(default_factory=list)
 
     def plus(self, *overrides: str) -> "Request":
         return replace(self, overrides=[*self.overrides, *overrides])

@@ -7,7 +7,7 @@ from typing import Any, cast
 from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
-from evenstep.commands.config.composing import compose, compose_dry
+from evenstep.commands.config.composing import compose_dry
 from evenstep.commands.config.groups import conf_folder, groups
 from evenstep.commands.config.job import Job
 from evenstep.commands.config.request import Request, key_of
@@ -28,11 +28,13 @@ class SavedRun:
         if not folder.holds_a_run():
             inside = next(folder.path.glob("*/run.json"), None)
             advice = f"Name one of its runs, such as {inside.parent}." if inside else ""
-            raise UserError(f"{path} is no run's folder: it lacks config.yaml or run.json. {advice}")
+            raise UserError(
+                f"{path} is no run's folder: it lacks config.yaml or run.json. {advice}"
+            )
         return cls(folder, folder.read_config(), folder.read("run"))
 
-    def jobs(self, request: Request, dry: bool = True) -> list[Job]:
-        """The saved config with the request's overrides. `conf/` counts only where they ask."""
+    def under(self, request: Request) -> Request:
+        """The request on top of the saved config. `conf/` counts only for groups it names."""
         chosen = {key_of(each) for each in request.overrides} & groups(request.folders).keys()
         if "experiment" in chosen:
             raise UserError(
@@ -47,9 +49,8 @@ class SavedRun:
         config = base | {key: value for key, value in linked.items() if key not in chosen}
         config["defaults"] = [_unchosen(each, chosen) for each in base["defaults"]]
         ConfigStore.instance().store("saved_run", config)
-        request = replace(request, config_name="saved_run")
-        jobs = compose_dry(request) if dry else compose(request)
-        return [replace(job, workdir=self.about["workdir"]) for job in jobs]
+        workdir, references = self.about["workdir"], self.about["references"]
+        return replace(request, config_name="saved_run", workdir=workdir, references=references)
 
     def same_run(self, request: Request) -> list[Job]:
         """The job in its own folder, with the facts that it found in its data."""
@@ -57,7 +58,10 @@ class SavedRun:
             raise UserError("--multirun makes new runs. To start them from this one, use `fork`.")
         own = {"facts": self.about["facts"], "name": self.about["name"]}
         own |= {"folder": str(self.folder.path), "overrides": self.about["overrides"]}
-        return [replace(job, **own, sweep=self.about["sweep"]) for job in self.jobs(request)]
+        return [
+            replace(job, **own, sweep=self.about["sweep"])
+            for job in compose_dry(self.under(request))
+        ]
 
     def differences(self, job: Job) -> dict[str, tuple[Any, Any]]:
         """The saved and the new value of each key that differs, and not just by following one."""

@@ -9,6 +9,7 @@ from evenstep.clock import Schedule
 from evenstep.clock.durations import DurationText
 from evenstep.commands.config.building import build, check, target_of
 from evenstep.commands.config.job import Job
+from evenstep.commands.config.trees import is_under
 from evenstep.commands.config.typecheck import checked_arguments
 from evenstep.errors import UserError, require_at_least
 from evenstep.samplers.slicing import Slicing
@@ -115,14 +116,12 @@ class Settings(Options):
 
 def read_settings(job: Job) -> Settings:
     """A key of the user's own is allowed where another key refers to it."""
-    references = " ".join(job.links.values())
 
     def without_own(node: Node, kind: type, prefix: str) -> Node:
         known = {each.name for each in fields(kind)}
 
         def is_referred_to(key: str) -> bool:
-            starts = ("${" + prefix, "${.", "${..") if prefix else ("${",)
-            return any(start + key + end in references for start in starts for end in ".}")
+            return any(is_under(each, (key, prefix + key)) for each in job.references)
 
         return {key: v for key, v in node.items() if key in known or not is_referred_to(str(key))}
 

@@ -1,0 +1,112 @@
+"""The process of one rank, under our launcher or the user's own torchrun."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from evenstep.commands.running.failures import is_lost_peer, report
+from evenstep.errors import SharedError
+from evenstep.signals import STOP_SIGNALS, watch, when_orphaned
+from evenstep.storage import write_text
+
+if TYPE_CHECKING:
+    from evenstep.commands.config.job import Job, Outcome
+
+_SECONDS_TO_SAVE_AS_AN_ORPHAN = 30
+
+
+def stop_when_orphaned(parent: int | None = None) -> None:
+    def save_and_stop() -> None:
+        deadline = threading.Timer(_SECONDS_TO_SAVE_AS_AN_ORPHAN, os._exit, [1])
+        deadline.daemon = True
+        deadline.start()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    when_orphaned(save_and_stop, parent)
+
+
+def run_rank(make_job: Callable[[], "Job"], on_error: Callable[[str], None]) -> "Outcome":
+    """Returns an outcome that all ranks share. If this one alone fails, it exits the process."""
+    from torch import distributed as dist
+
+    from evenstep.commands.config.job import Outcome
+    from evenstep.commands.running.sitting import sit
+    from evenstep.training.ranks import join, torchrun_store
+
+    lasting = torchrun_store()
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    if lasting.check(["evenstep/outcome"]):  # torchrun took exit status 75 for a crash
+        return Outcome(**json.loads(lasting.get("evenstep/outcome")))
+    # After a restart, the addresses that the dead ranks left in the store would mislead gloo.
+    store = dist.PrefixStore(f"evenstep/{restarts}", lasting)
+    try:
+        job = make_job()
+        if os.environ["RANK"] == "0":
+            lasting.compare_set("evenstep/folder", "", job.folder)
+        ranks = join(job.config["launch"]["device"], store)
+        with suppress(OSError):
+            if ranks.is_first and lasting.get("evenstep/folder").decode() != job.folder:
+                Path(job.folder).rmdir()  # made by Hydra for this restart
+        job = replace(job, folder=lasting.get("evenstep/folder").decode())
+        try:
+            outcome = sit(job, ranks)
+        except SharedError as error:
+            outcome = Outcome("failed", error=report(error) if ranks.is_first else str(error))
+        for number in STOP_SIGNALS:  # torchrun signals the rest when the first rank exits
+            signal.signal(number, signal.SIG_IGN)
+        lasting.set("evenstep/outcome", json.dumps(asdict(outcome)))
+        ranks.maximum([0])
+        dist.destroy_process_group()
+        return outcome
+    except Exception as error:
+        if is_lost_peer(error):
+            cause = str(error).partition("\n")[0][-200:]
+            print(f"Rank {os.environ['RANK']} lost another rank: {cause}", file=sys.stderr)
+        elif _is_first_to_fail(store):
+            on_error(report(error))
+        sys.stdout.flush()
+        os._exit(1)  # tearing the process group down could wait for the others
+
+
+def _is_first_to_fail(store: object) -> bool:
+    try:
+        return store.add("errors", 1) == 1  # type: ignore[attr-defined]
+    except RuntimeError:
+        return True
+
+
+def main(exchange: Path) -> None:
+    if any((exchange / name).exists() for name in ("stop", "outcome.json")):
+        return  # restarted after the run had been told to stop
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    order = json.loads((exchange / "job.json").read_text())
+    sys.path[:] = order["path"]
+    stop_when_orphaned(order["launcher"])
+    watch((exchange / "stop").exists, lambda: os.kill(os.getpid(), signal.SIGTERM))
+    watch(lambda: not exchange.exists(), lambda: os._exit(1))
+    is_first = os.environ["RANK"] == "0"
+    if is_first and (restarts := int(os.environ["TORCHELASTIC_RESTART_COUNT"])):
+        (exchange / "error").unlink(missing_ok=True)
+        print(f"Restart {restarts} of {os.environ['TORCHELASTIC_MAX_RESTARTS']}.", flush=True)
+
+    from evenstep.commands.config.job import Job
+
+    outcome = run_rank(
+        lambda: Job(**order["job"]), lambda text: write_text(exchange / "error", text)
+    )
+    if is_first:
+        write_text(exchange / "outcome.json", json.dumps(asdict(outcome)))
+        if os.getppid() != order["launcher"]:
+            shutil.rmtree(exchange, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

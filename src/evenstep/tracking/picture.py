@@ -1,0 +1,67 @@
+"""Draws a batch of images as the model gets them."""
+
+import io
+import math
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image, ImageDraw, ImageFont
+
+from evenstep.errors import UserError
+from evenstep.sources.images import input_of
+from evenstep.storage import replacing
+
+MOST_IMAGES = 256
+_OF_A_RUN = 24
+_SIDE, _GAP, _CAPTION = 112, 6, 16
+
+
+def as_pictures(batch: Any, augment: Any, most: int = MOST_IMAGES) -> list[Image.Image]:
+    """Undoes the normalization. A batch that holds no images gives none."""
+    try:
+        images = input_of(batch)
+    except (UserError, IndexError):
+        return []
+    if not (isinstance(images, torch.Tensor) and images.ndim == 4 and images.shape[1] in (1, 3)):
+        return []
+    images, augment = images[:most].detach().float(), getattr(augment, "base", augment)
+    if hasattr(augment, "mean_and_std") and not getattr(augment, "normalizes_itself", False):
+        mean, std = augment.mean_and_std(images.shape[1], images.device)
+        images = images * std + mean
+    images = images.nan_to_num(0, 0, 0).cpu()
+    if images.min() < -0.01 or images.max() > 1.01:
+        images = (images - images.min()) / (images.max() - images.min()).clamp(min=1e-9)
+    pixels = (images.clamp(0, 1) * 255).round().byte().expand(-1, 3, -1, -1).permute(0, 2, 3, 1)
+    return [Image.fromarray(image.contiguous().numpy()) for image in pixels]
+
+
+def draw_grid(pictures: list[Image.Image], captions: list[str], path: Path) -> None:
+    pictures = pictures[:MOST_IMAGES]
+    columns = min(len(pictures), max(8, math.isqrt(len(pictures))))
+    width, height = _SIDE + _GAP, _SIDE + _GAP + (_CAPTION if captions else 0)
+    size = columns * width + _GAP, math.ceil(len(pictures) / columns) * height + _GAP
+    sheet = Image.new("RGB", size, "white")
+    for number, picture in enumerate(pictures):
+        left, top = number % columns * width + _GAP, number // columns * height + _GAP
+        scale = _SIDE / max(picture.size)
+        method = Image.Resampling.NEAREST if scale > 1 else Image.Resampling.BILINEAR
+        scaled = max(1, round(picture.width * scale)), max(1, round(picture.height * scale))
+        sheet.paste(picture.resize(scaled, method), (left, top))
+        if number < len(captions):
+            strip = Image.new("RGB", (_SIDE, _CAPTION), "white")  # which cuts a long one off
+            ImageDraw.Draw(strip).text(
+                (0, 1), captions[number], "black", ImageFont.load_default(11)
+            )
+            sheet.paste(strip, (left, top + _SIDE))
+    sheet.save(content := io.BytesIO(), "PNG", compress_level=3)
+    with replacing(path) as file:
+        file.write(content.getvalue())
+
+
+def draw_batch(batch: Any, augment: Any, path: Path) -> None:
+    """For a run's page, which is not worth a failed run."""
+    with suppress(OSError):
+        if pictures := as_pictures(batch, augment, _OF_A_RUN):
+            draw_grid(pictures, [], path)
