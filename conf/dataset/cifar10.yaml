@@ -1,6 +1,6 @@
 # CIFAR-10: downloaded to `root`, or read from the unpacked archive in it.
 defaults:
-  - override /augment: crop_flip
+  - override /augment@_global_.augment: crop_flip
 root: data
 download: true
 train:

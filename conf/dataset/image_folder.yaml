@@ -1,6 +1,6 @@
 # Your images, a folder for each class: under `root`, or under its train/ and val/.
 defaults:
-  - override /augment: imagenet
+  - override /augment@_global_.augment: imagenet
 root: null
 skip_unreadable: false
 train: &split

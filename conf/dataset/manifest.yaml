@@ -1,6 +1,6 @@
 # Your images, listed in a CSV or TSV of path, label and optionally weight and split.
 defaults:
-  - override /augment: imagenet
+  - override /augment@_global_.augment: imagenet
 root: null
 file: null
 skip_unreadable: false

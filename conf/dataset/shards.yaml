@@ -1,6 +1,6 @@
 # Your images, in WebDataset-style tar files under `root`.
 defaults:
-  - override /augment: imagenet
+  - override /augment@_global_.augment: imagenet
 root: null
 skip_unreadable: false
 train: &split

@@ -1,2 +1,2 @@
-# (tokens, next tokens) pairs: cross-entropy per token.
+# Windows of tokens: cross-entropy per token.
 _target_: evenstep_lab.language.NextToken

@@ -23,6 +23,15 @@ def fashion_sample(split: Split) -> ArrayDataset:
     return fashion_mnist(str(Path(__file__).parent / "fashion_sample"), split, download=False)
 
 
+def fashion_imbalanced(rarest: float = 0.02) -> ArrayDataset:
+    """The sample with each class cut shorter than the last, down to `rarest` of its records."""
+    whole, kept = fashion_sample("train"), []
+    for label, share in enumerate(np.geomspace(1, rarest, len(FASHION_CLASSES))):
+        records = np.flatnonzero(whole.targets == label)
+        kept += records[: max(1, round(share * len(records)))].tolist()
+    return ArrayDataset(whole.x[sorted(kept)], whole.targets[sorted(kept)], FASHION_CLASSES)
+
+
 def fashion_mnist(root: str, split: Split, download: bool = True) -> ArrayDataset:
     """Reads the idx files from `root`, or from where torchvision puts them under it."""
     prefix = "train" if split == "train" else "t10k"

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from evenstep.errors import UserError, nearest
+from evenstep.errors import UserError, missing_extra, nearest
 
 
 def _convolution(inputs: int, outputs: int) -> list[nn.Module]:
@@ -72,6 +72,21 @@ def torchvision_model(
         model.load_state_dict(fitting, strict=False)
     model.register_forward_pre_hook(_grey_as_colour)
     return model
+
+
+def timm_model(
+    name: str, num_classes: int, channels: int = 3, pretrained: bool = True, **options: Any
+) -> nn.Module:
+    """Pretrained weights come from the Hugging Face Hub, and get a new head."""
+    try:
+        import timm
+    except ImportError as error:
+        raise missing_extra("model=timm", "timm") from error
+    if ":" not in name and not timm.is_model(name):
+        raise UserError(f"model.name={name} is no timm model.\n{nearest(name, timm.list_models())}")
+    return timm.create_model(
+        name, pretrained, num_classes=num_classes, in_chans=channels, **options
+    )
 
 
 def _grey_as_colour(_model: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:

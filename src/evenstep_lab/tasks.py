@@ -31,3 +31,46 @@ class Classification:
             "loss": functional.cross_entropy(logits, labels, reduction="none").double().sum(),
             "accuracy": (logits.argmax(1) == labels).sum(),
         }
+
+    def predict(self, model: nn.Module, batch: Any) -> dict[str, torch.Tensor]:
+        """A row for each record: the columns of `evenstep eval --predictions`."""
+        inputs, labels = batch
+        confidence, prediction = model(inputs).float().softmax(1).max(1)
+        return {"label": labels, "prediction": prediction, "confidence": confidence}
+
+
+class MetricLearning:
+    """The model's outputs are embeddings. A triplet loss on each record's hardest partners."""
+
+    best_metric, best_mode = "val/recall_at_1", "max"
+    mixes_records = True
+
+    def __init__(self, margin: float = 0.2) -> None:
+        self.margin = margin
+
+    def loss(self, model: nn.Module, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        """Counts the anchors: records with both a positive and a negative in the micro-batch."""
+        embeddings, labels = self.predict(model, batch).values()
+        distances = (2 - 2 * embeddings @ embeddings.T).float().clamp(min=1e-12).sqrt()
+        alike = labels[:, None] == labels[None]
+        positive = alike & ~torch.eye(len(labels), dtype=torch.bool, device=labels.device)
+        farthest = distances.where(positive, 0).amax(1)
+        nearest = distances.where(~alike, 2).amin(1)
+        anchors = positive.any(1) & (~alike).any(1)
+        return ((farthest - nearest + self.margin).relu() * anchors).sum(), anchors.sum()
+
+    def predict(self, model: nn.Module, batch: Any) -> dict[str, torch.Tensor]:
+        inputs, labels = batch
+        return {"embedding": functional.normalize(model(inputs).float()), "label": labels}
+
+    # Rows, unlike sums, are gathered from all ranks for `metrics`.
+    evaluate = predict
+
+    def metrics(self, outputs: dict[str, torch.Tensor]) -> dict[str, float]:
+        """How often a record's nearest other record has its label."""
+        embeddings, labels, hits = outputs["embedding"], outputs["label"], 0
+        for queries in torch.arange(len(labels)).split(1024):
+            similarity = embeddings[queries] @ embeddings.T
+            similarity[torch.arange(len(queries)), queries] = -torch.inf
+            hits += int((labels[similarity.argmax(1)] == labels[queries]).sum())
+        return {"recall_at_1": hits / len(labels)}

@@ -8,6 +8,13 @@ from evenstep.augment.transforms import Ramp, Transforms
 from evenstep.augment.when import When
 
 __all__ = [
-    *("Augment", "CropFlip", "Mix", "Normalize", "Place"),
-    *("Ramp", "ResizedCrop", "Transforms", "When"),
+    "Augment",
+    "CropFlip",
+    "Mix",
+    "Normalize",
+    "Place",
+    "Ramp",
+    "ResizedCrop",
+    "Transforms",
+    "When",
 ]

@@ -16,8 +16,8 @@ class Classes:
     ) -> None:
         if targets is None:
             raise UserError(
-                f"sampler={sampler} needs each record's class, but dataset.train has no `targets`.\n"
-                "Give it a `targets` list with one label a record, or use sampler=shuffle."
+                f"sampler={sampler} needs each record's class, but dataset.train has no "
+                "`targets`.\nGive it a list of one label a record, or use sampler=shuffle."
             )
         self.labels, self.sizes = np.unique(targets, return_counts=True)
         self.starts = np.cumsum(self.sizes) - self.sizes

@@ -37,8 +37,8 @@ class Slicing:
                 )
         if ruler.last_batch != "carry" and (ruler.records_per_epoch or 0) % pattern_size:
             raise UserError(
-                f"schedule.last_batch={ruler.last_batch} would split the sampler's groups: an epoch "
-                f"of {ruler.records_per_epoch} records is no multiple of {pattern_size}.\n"
+                f"schedule.last_batch={ruler.last_batch} would split the sampler's groups: an "
+                f"epoch of {ruler.records_per_epoch} records is no multiple of {pattern_size}.\n"
                 "Use schedule.last_batch=carry, or schedule=by_records with such a multiple."
             )
 

@@ -7,7 +7,7 @@ import types
 import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import torch
 
@@ -91,9 +91,11 @@ def _converted(value: Any, annotation: Any, key: str) -> Any:
     elif isinstance(origin, type) and dataclasses.is_dataclass(origin):
         if isinstance(value, dict):
             return origin(**checked_arguments(origin, value, key, ()))
-    elif origin is Annotated or origin not in (type(None), torch.Tensor) or value is None:
-        if value is not None or origin is not torch.Tensor:
-            return value
+    elif origin is type(None):
+        if value is None:
+            return None
+    elif origin is not torch.Tensor:
+        return value
     raise _Mismatch
 
 

@@ -84,15 +84,14 @@ def check_state(experiment: Experiment, folder: RunFolder, state: dict[str, Any]
     was = state["tracker"]["last"].get("lr")
     rate = experiment.settings.optimizer["lr"] * experiment.curve(step + 1)
     return [
-        f"The run is now {total:,} steps instead of {before:,}. The LR follows the curve of the new "
-        f"length: {rate:.4g} at step {step + 1:,}" + ("." if was is None else f", after {was:.4g}.")
+        f"The run is now {total:,} steps instead of {before:,}. The LR follows the curve of the "
+        f"new length: {rate:.4g} at step {step + 1:,}"
+        + ("." if was is None else f", after {was:.4g}.")
     ]
 
 
 def _listed(differences: dict[str, tuple[Any, Any]]) -> str:
-    lines = [
-        f"  {key}: {json.dumps(old, ensure_ascii=False)} there, {json.dumps(new, ensure_ascii=False)} now"
-        for key, (old, new) in differences.items()
-    ]
+    shown = json.JSONEncoder(ensure_ascii=False).encode
+    lines = [f"  {key}: {shown(a)} there, {shown(b)} now" for key, (a, b) in differences.items()]
     hidden = len(lines) - _MOST_DIFFERENCES_SHOWN
     return "\n".join(lines[:_MOST_DIFFERENCES_SHOWN] + [f"  and {hidden} more"] * (hidden > 0))

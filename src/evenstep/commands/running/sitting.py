@@ -161,9 +161,7 @@ class _Sitting:
 
         say = self.console.say
         say("\n".join([plan["text"], *(f"Note: {note}" for note in earlier.notes)]))
-        say(
-            f"{'Resuming at step ' + str(run.step) + ' in' if earlier.state else 'Writing to'} {folder}"
-        )
+        say(f"Resuming {folder} at step {run.step}" if earlier.state else f"Writing to {folder}")
         loggers = {k: v for k, v in build(experiment.settings.logger, "logger").items() if v}
         group = job.sweep and Path(job.sweep).name
         has_epochs = plan["records_per_epoch"] is not None
