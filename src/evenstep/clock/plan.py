@@ -98,7 +98,7 @@ class Plan:
         """The position at which the run has this much left."""
         if (records := in_records(duration, self.ruler)) is not None:
             total = self.ruler.records_after(self.total_steps)
-            return self.ruler.position_after(max(total - records, 0))
+            return self.ruler.position_after(max(total - records, Fraction(0)))
         return self.ruler.positions(max(self.total_steps - self.to_steps(duration), 0) + 1).start
 
     @property

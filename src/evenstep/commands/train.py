@@ -14,7 +14,7 @@ from evenstep.commands.config.request import Request, quoted, read_request
 from evenstep.commands.config.saved import SavedRun
 from evenstep.commands.config.settings import check_job
 from evenstep.commands.running.launcher import run_job
-from evenstep.commands.running.rank import run_rank, stop_when_orphaned
+from evenstep.commands.running.rank import run_rank, stop_when
 from evenstep.errors import UserError
 from evenstep.training.ranks import under_torchrun
 
@@ -59,7 +59,8 @@ def _start(request: Request) -> int:
 
 def _run_one(jobs: Callable[[], list[Job]]) -> int:
     if under_torchrun():
-        stop_when_orphaned()
+        agent = os.getppid()
+        stop_when(lambda: os.getppid() != agent)
         world_size = int(os.environ["WORLD_SIZE"])
         return run_rank(lambda: _checked(jobs()[0], world_size), lambda _: None).exit_status
     return max((run_job(_checked(job)).exit_status for job in jobs()), default=0)

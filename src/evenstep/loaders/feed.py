@@ -68,7 +68,7 @@ class Feed:
     def is_plain(self, *kinds: type) -> bool:
         """Whether the source is one of these, and no subclass has changed what an item is."""
         getter = getattr(type(self.source), "__getitem__", None)
-        return any(getter is kind.__getitem__ for kind in kinds)  # type: ignore[attr-defined]
+        return any(getter is vars(kind)["__getitem__"] for kind in kinds)
 
     def place(self, positions: range, batch_start: int) -> Place:
         return Place(self.seed, positions, batch_start, self.training)

@@ -16,6 +16,8 @@ _CHUNK = 1024
 class Replayed:
     """Runs the sampler alike on every rank. A position can only be reached by drawing up to it."""
 
+    _drawn: Ints  # the records from position `_start` on
+
     def __init__(
         self, make: Callable[[], Iterable[Any]], dataset_size: int, seed: int, batch_size: int
     ) -> None:

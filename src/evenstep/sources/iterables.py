@@ -61,7 +61,8 @@ class Lanes:
 
     def _read(self, lane: int, pass_number: int, block: int, mark: Mark) -> Iterator[Chunk]:
         shards = self.order(self.shards, "shards", pass_number)[lane :: self.count]
-        source, at = None, mark["shard"]
+        source: Any = None
+        at = mark["shard"]
 
         def items() -> Iterator[Any]:
             nonlocal source, at
@@ -82,7 +83,7 @@ class Lanes:
             if len(chunk) < self.chunk_size:
                 yield Chunk(chunk, None)
                 return
-            state = copy.deepcopy(source.state_dict()) if self.keeps_state else None  # type: ignore[attr-defined]
+            state = copy.deepcopy(source.state_dict()) if self.keeps_state else None
             yield Chunk(chunk, {"shard": at, "state": state})
 
 

@@ -107,7 +107,7 @@ def _read(folder: Path, tables: list[Path]) -> tuple[Index, list[str]]:
             splits.append(_SPLITS.index(split))
             weighs = "weight" in cells and split == "train"
             weights.append(read_number(cells["weight"], place) if weighs else np.nan)
-    index = {
+    index: Index = {
         "names": np.frombuffer(names, np.uint8),
         "labels": np.array(labels, np.int64),
         "label_names": pack(numbers),

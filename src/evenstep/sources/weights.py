@@ -106,7 +106,8 @@ def _read(file: str, key_column: str) -> Any:
             return None
         return [key_column, "weight"][-len(cells) :]
 
-    column, by_name = [], {}
+    column = []
+    by_name: dict[str, float] = {}
     for place, cells in read_table(path, _COLUMNS, ("weight",), without_header):
         column.append(weight := read_number(cells["weight"], place))
         if (

@@ -93,6 +93,15 @@ class RunFolder:
             finally:
                 self._remove_if_unused()
 
+    def is_in_use(self) -> bool:
+        """Ask from another process than the run's: closing the file would let go of its lock."""
+        try:
+            with (self.path / ".lock").open("r+") as file:
+                os.lockf(file.fileno(), os.F_TEST, 0)
+        except OSError as error:
+            return error.errno in (errno.EACCES, errno.EAGAIN)
+        return False
+
     def _remove_if_unused(self) -> None:
         with suppress(OSError):
             if [path.name for path in self.path.iterdir()] == [".lock"]:

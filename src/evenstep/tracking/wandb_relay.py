@@ -88,7 +88,8 @@ def _open_run(start: dict[str, Any]) -> Any:
         cause = str(error).strip().partition("\n")[0]
         _say(f"wandb goes on offline: {cause}")
         settings |= {"init_timeout": 60}
-        return wandb.init(**options | {"mode": "offline"}, settings=wandb.Settings(**settings))
+        options["mode"] = "offline"
+        return wandb.init(**options, settings=wandb.Settings(**settings))
     if not run.offline and run.url:
         _say(f"wandb: {run.url}")
     return run

@@ -18,13 +18,18 @@ class Criterion:
     patience: DurationText | None = None
 
 
+def metric_and_mode(criterion: Criterion, task: object) -> tuple[str, str]:
+    tasks_metric = getattr(task, "best_metric", "val/loss")
+    metric = criterion.metric or tasks_metric
+    mode = "min" if "loss" in metric else "max"
+    if metric == tasks_metric:
+        mode = getattr(task, "best_mode", mode)
+    return metric, criterion.mode or mode
+
+
 class Best:
     def __init__(self, criterion: Criterion, task: object, plan: Plan) -> None:
-        tasks_metric = getattr(task, "best_metric", "val/loss")
-        self.metric = criterion.metric or tasks_metric
-        self.mode = criterion.mode or ("min" if "loss" in self.metric else "max")
-        if criterion.mode is None and self.metric == tasks_metric:
-            self.mode = getattr(task, "best_mode", self.mode)
+        self.metric, self.mode = metric_and_mode(criterion, task)
         self.plan, self.patience = plan, None
         if criterion.patience is not None:
             self.patience = parse_duration("best.patience", criterion.patience)

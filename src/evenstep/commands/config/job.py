@@ -36,6 +36,11 @@ class Job:
     may_extend: bool = False  # a run that has finished
     live: bool = True  # whether the terminal is this job's alone
 
+    def about(self) -> dict[str, Any]:
+        """What `run.json` keeps of it."""
+        kept = ("name", "overrides", "workdir", "sweep", "links", "references")
+        return {name: getattr(self, name) for name in kept}
+
     @contextmanager
     def surroundings(self) -> Iterator[None]:
         """Relative paths and the user's own modules are found from where the run was started."""

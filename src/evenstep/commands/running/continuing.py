@@ -60,8 +60,8 @@ def look_at(folder: RunFolder, job: Job, checkpoints: Checkpoints) -> Earlier:
                 "To start afresh, use another hydra.run.dir."
             )
     notes = [f"{key} was {old}, and is now {new}." for key, (old, new) in changed.items()]
-    path = checkpoints.newest_whole(notes.append)
-    state = None if path is None else read_checkpoint(path, verify=False)
+    newest = checkpoints.newest_whole(notes.append)
+    state = None if newest is None else read_checkpoint(newest, verify=False)
     return Earlier(saved.about, None, state, notes)
 
 

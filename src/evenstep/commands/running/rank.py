@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from evenstep.commands.running.failures import is_lost_peer, report
 from evenstep.errors import SharedError
-from evenstep.signals import STOP_SIGNALS, watch, when_orphaned
+from evenstep.signals import STOP_SIGNALS, watch
 from evenstep.storage import write_text
 
 if TYPE_CHECKING:
@@ -23,14 +23,16 @@ if TYPE_CHECKING:
 _SECONDS_TO_SAVE_AS_AN_ORPHAN = 30
 
 
-def stop_when_orphaned(parent: int | None = None) -> None:
+def stop_when(is_orphan: Callable[[], bool]) -> None:
+    """A parent that gets SIGKILL cannot pass it on, so the run looks for itself, and saves."""
+
     def save_and_stop() -> None:
         deadline = threading.Timer(_SECONDS_TO_SAVE_AS_AN_ORPHAN, os._exit, [1])
         deadline.daemon = True
         deadline.start()
         os.kill(os.getpid(), signal.SIGTERM)
 
-    when_orphaned(save_and_stop, parent)
+    watch(is_orphan, save_and_stop)
 
 
 def run_rank(make_job: Callable[[], "Job"], on_error: Callable[[str], None]) -> "Outcome":
@@ -89,7 +91,7 @@ def main(exchange: Path) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     order = json.loads((exchange / "job.json").read_text())
     sys.path[:] = order["path"]
-    stop_when_orphaned(order["launcher"])
+    stop_when(lambda: os.getppid() != order["launcher"])
     watch((exchange / "stop").exists, lambda: os.kill(os.getpid(), signal.SIGTERM))
     watch(lambda: not exchange.exists(), lambda: os._exit(1))
     is_first = os.environ["RANK"] == "0"

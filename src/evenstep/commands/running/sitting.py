@@ -3,7 +3,6 @@
 import os
 import uuid
 from contextlib import ExitStack
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from evenstep.commands.experiment import Experiment
 from evenstep.commands.running.continuing import Earlier, check_state, look_at
 from evenstep.commands.running.forking import inherit
 from evenstep.errors import SharedError, UserError
+from evenstep.tracking.comparison import Comparison
 from evenstep.tracking.console import Console, scores_text
 from evenstep.tracking.page import write_page
 from evenstep.tracking.picture import draw_batch
@@ -148,14 +148,13 @@ class _Sitting:
         if was_finished and self.checkpoints.last_step is not None:
             self.checkpoints.preserve_last(f"finished-step-{self.checkpoints.last_step}.pt")
         self.checkpoints.remove_partial_files()
-        about = {"id": uuid.uuid4().hex[:12], "parent": None, "sittings": []} | earlier.about
+        about: dict[str, Any] = {"id": uuid.uuid4().hex[:12], "parent": None, "sittings": []}
+        about |= earlier.about
         number = len(about["sittings"]) + 1
         code = record_code(folder.path, f"-{number}" if number > 1 else "")
         about["sittings"].append({"step": run.step, "world_size": self.ranks.world_size, **code})
-        kept = ("name", "overrides", "workdir", "sweep", "links", "references")
-        about |= {key: value for key, value in asdict(job).items() if key in kept}
         folder.write("summary", run.tracker.summary("running", run.step, run.best.summary()))
-        folder.write("run", about | {"facts": experiment.facts})
+        folder.write("run", about | job.about() | {"facts": experiment.facts})
         folder.write_config(experiment.config)
         folder.write("plan", plan)
 
@@ -212,7 +211,7 @@ class _Sitting:
         try:
             run.tracker.finish(summary)
             if self.ranks.is_first:
-                write_page(self.folder.path)
+                write_page(Comparison(self.folder.path))
         except OSError:
             if error is None:  # else the first error says more, such as that the disk is full
                 raise

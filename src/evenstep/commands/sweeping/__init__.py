@@ -1,0 +1,1 @@
+"""`--multirun`: many jobs, side by side."""
