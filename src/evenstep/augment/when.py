@@ -7,6 +7,7 @@ from evenstep.augment.base import Place
 from evenstep.clock.durations import DurationText, parse_duration
 from evenstep.clock.plan import Plan
 from evenstep.errors import UserError
+from evenstep.samplers.stream import ENDLESS
 
 
 class When:
@@ -31,10 +32,10 @@ class When:
                 duration
             )
 
-        end = plan.end_position
+        end = ENDLESS
         self.start, self.ramp = position("start", start, 0), position("ramp", ramp, 0)
         self.stop = min(position("until", until, end), position("off_for_last", off_for_last, end))
-        if self.start >= self.stop:
+        if self.start >= min(self.stop, plan.end_position):
             raise UserError("augment.when leaves no record to augment. Check its durations.")
 
     def active(self, place: Place) -> NDArray[np.bool_] | None:

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -17,14 +16,14 @@ from evenstep.commands.config.job import FACT, Job
 from evenstep.commands.config.settings import read_settings
 from evenstep.commands.config.trees import Config, KeyPath, dotted, map_texts
 from evenstep.errors import UserError
-from evenstep.keys import STREAM_VERSION, seed_globals
+from evenstep.keys import seed_globals
 from evenstep.loaders.feed import Feed, Loaded, Loader
 from evenstep.samplers import Sequential, Shuffle
 from evenstep.samplers.replayed import Replayed
 from evenstep.samplers.slicing import Slicing
-from evenstep.samplers.stream import Sampler, Stream, one_pass
-from evenstep.sources.digest import digest
+from evenstep.samplers.stream import ENDLESS, Sampler, Stream, one_pass
 from evenstep.sources.facts import find_fact
+from evenstep.sources.fingerprint import fingerprint
 from evenstep.sources.labels import classes_of, targets_of
 from evenstep.sources.parts import parts_of
 from evenstep.sources.splits import Splits, choose_splits, is_iterable, length_of
@@ -32,8 +31,6 @@ from evenstep.training.learner import Learner
 from evenstep.training.ranks import Ranks
 from evenstep.training.task import Task
 from evenstep.training.validation import Validation
-
-_ENDLESS = 2**62
 
 
 class Experiment:
@@ -88,7 +85,7 @@ class Experiment:
                     f"the sampler {target.__name__} needs random access, but dataset.train is an "
                     "iterable.\nUse sampler=shuffle or sampler=sequential, or a map-style dataset."
                 )
-            return Sequential(_ENDLESS)  # the loader lays the positions over it
+            return Sequential(ENDLESS)  # the loader lays the positions over it
 
         def make() -> Any:
             return self._build(
@@ -119,16 +116,7 @@ class Experiment:
 
     @cached_property
     def fingerprint(self) -> dict[str, Any]:
-        """What decides the records of each step, and could change while the config does not."""
-        train = self.splits.train
-        if is_iterable(train):
-            return {"version": STREAM_VERSION, "dataset size": self.dataset_size}
-        return {
-            "version": STREAM_VERSION,
-            "dataset size": self.dataset_size,
-            "labels": digest([targets_of(train), classes_of(train)]),
-            "order": digest(np.asarray(self.sampler.records_at(np.arange(1024)), np.int64)),
-        }
+        return fingerprint(self.splits.train, self.sampler)
 
     @cached_property
     def augment(self) -> Augment:
@@ -197,7 +185,7 @@ class Experiment:
     def validation_on(self, dataset: Any, split: str) -> Validation:
         settings, ranks = self.settings, self.ranks
         loader = self.loader_of(self.feed_of(dataset, training=False))
-        size = _ENDLESS if is_iterable(dataset) else len(dataset)
+        size = ENDLESS if is_iterable(dataset) else len(dataset)
         share = -(-settings.batch_size // self.world_size)
         batch_size = settings.val_batch_size or settings.micro_batch_size or share
 

@@ -69,7 +69,7 @@ def _run_one(jobs: Callable[[], list[Job]]) -> int:
 def _checked(job: Job, world_size: int | None = None) -> Job:
     try:
         if check_job(job, world_size).search is not None and job.sweep is None:
-            raise UserError("search= picks the values of several jobs. Add --multirun.")
+            print("Note: This is one run. To search over search.space, add --multirun.")
     except UserError:
         with suppress(OSError):
             Path(job.folder).rmdir()  # which Hydra has made, and only if it is empty

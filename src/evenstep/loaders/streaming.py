@@ -14,11 +14,9 @@ from evenstep.loaders.containers import map_leaves, map_tensors
 from evenstep.loaders.feed import Feed, Loaded
 from evenstep.loaders.worker_process import Failure, data_loader
 from evenstep.loaders.workers import default_workers
-from evenstep.samplers.stream import MicroBatch
+from evenstep.samplers.stream import ENDLESS, MicroBatch
 from evenstep.sources.digest import digest
 from evenstep.sources.iterables import Chunk, Lanes
-
-_FOR_EVER = 2**62
 
 
 class Streaming:
@@ -115,7 +113,7 @@ class Streaming:
 
     def _read_blocks(self, at: dict[str, Any]) -> Iterator[tuple[list[Any], dict[str, Any]]]:
         """Each block, with a bookmark from which it can be reached."""
-        passes, count = _FOR_EVER if self.feed.training else 1, max(self.workers, 1)
+        passes, count = ENDLESS if self.feed.training else 1, max(self.workers, 1)
         readers = [
             self._reader(range(n, self.lanes.count, count), at, passes) for n in range(count)
         ]

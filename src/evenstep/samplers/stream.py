@@ -13,6 +13,8 @@ from evenstep.samplers.slicing import Slicing
 # A sampler costs more per call than per position, so it is asked for this many at once.
 _BLOCK = 8192
 
+ENDLESS = 2**62  # stands for the length of an iterable
+
 
 class Sampler(Protocol):
     def records_at(self, positions: Ints) -> Ints:

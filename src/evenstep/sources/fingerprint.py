@@ -1,0 +1,23 @@
+"""Tells whether a checkpoint's stream is still the one that the data and the sampler give."""
+
+from typing import Any
+
+import numpy as np
+
+from evenstep.keys import STREAM_VERSION
+from evenstep.samplers.stream import Sampler
+from evenstep.sources.digest import digest
+from evenstep.sources.labels import classes_of, targets_of
+from evenstep.sources.splits import is_iterable, length_of
+
+
+def fingerprint(dataset: Any, sampler: Sampler) -> dict[str, Any]:
+    """Reads no record."""
+    found: dict[str, Any] = {"version": STREAM_VERSION, "dataset size": length_of(dataset)}
+    if not is_iterable(dataset):
+        targets = targets_of(dataset)
+        if targets is not None and targets.dtype.kind in "iub":
+            targets = targets.astype("<i8")
+        found["labels"] = digest([targets, classes_of(dataset)])
+        found["order"] = digest(np.asarray(sampler.records_at(np.arange(1024)), "<i8"))
+    return found
