@@ -2,5 +2,5 @@
 _target_: evenstep_lab.models.SmallCNN
 num_classes: ${data:num_classes}
 channels: ${data:channels}
-width: 24
+width: 16
 dropout: 0.0

@@ -8,40 +8,43 @@ from torch import nn
 from evenstep.errors import UserError, missing_extra, nearest
 
 
-def _convolution(inputs: int, outputs: int) -> list[nn.Module]:
-    return [
-        nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
-        nn.BatchNorm2d(outputs),
-        nn.ReLU(inplace=True),
-    ]
+def _convolution(inputs: int, outputs: int, halve: bool = False) -> list[nn.Module]:
+    # Pooling first leaves the normalization a quarter of the work.
+    pooling = [nn.MaxPool2d(2)] if halve else []
+    convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+    return [convolution, *pooling, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
 
 
 class SmallCNN(nn.Module):
-    """Five convolutions and a linear head, for images of any size from 8x8."""
+    """Five convolutions and a linear head, for images of any size from 4x4."""
 
     def __init__(
-        self, num_classes: int, channels: int = 3, width: int = 24, dropout: float = 0.0
+        self, num_classes: int, channels: int = 3, width: int = 16, dropout: float = 0.0
     ) -> None:
         super().__init__()
         self.features = nn.Sequential(
-            *_convolution(channels, width),
-            nn.MaxPool2d(2),
+            *_convolution(channels, width, halve=True),
             *_convolution(width, 2 * width),
-            *_convolution(2 * width, 2 * width),
-            nn.MaxPool2d(2),
+            *_convolution(2 * width, 2 * width, halve=True),
             *_convolution(2 * width, 4 * width),
             *_convolution(4 * width, 4 * width),
-            nn.AdaptiveAvgPool2d(1),
-            nn.Flatten(),
         )
         self.dropout = nn.Dropout(dropout)
-        self.head = nn.Linear(4 * width, num_classes)
+        self.head = nn.Linear(3 * 3 * 4 * width, num_classes)
         # Convolutions and pooling are faster in this layout, on CPUs and GPUs alike.
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         images = torch.empty_like(images, memory_format=torch.channels_last).copy_(images)
-        return self.head(self.dropout(self.features(images)))
+        return self.head(self.dropout(_pooled_to_3x3(self.features(images)).flatten(1)))
+
+
+def _pooled_to_3x3(features: torch.Tensor) -> torch.Tensor:
+    """AdaptiveAvgPool2d would do, but has no deterministic gradient on a GPU."""
+    if min(sides := features.shape[2:]) < 3:
+        return _pooled_to_3x3(nn.functional.pad(features, [1] * 4))
+    strides = [side // 3 for side in sides]
+    return nn.functional.avg_pool2d(features, [side - side // 3 * 2 for side in sides], strides)
 
 
 def small_resnet18(num_classes: int, channels: int = 3) -> nn.Module:

@@ -118,7 +118,7 @@ class Conversion:
             self._set("micro_batch_size", math.ceil(min(sizes) / (self._slots or 1)))
             self.remarks.append(
                 f"aggregation_frequency: {times} of Determined's batches are one step here, so "
-                "batch_size is that many times larger, and counts of batches that many times smaller."
+                "batch_size is that many times larger, and counts of batches smaller."
             )
 
     def _learning_rate(self) -> None:
