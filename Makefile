@@ -1,9 +1,11 @@
 # `make train ARGS="schedule=by_batches"` passes overrides on.
+# `make test EXTRAS=all` installs every optional package, so that no test is skipped.
 PYTHON ?= python3
 VENV ?= .venv
+EXTRAS ?= dev
 BIN := $(VENV)/bin
 
-.PHONY: train test lint format setup
+.PHONY: train test lint format bench setup
 
 train: setup
 	$(BIN)/python -m evenstep train $(ARGS)
@@ -20,10 +22,15 @@ format: setup
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-setup: $(VENV)/.installed
+bench: $(VENV)/.installed-bench
+	$(BIN)/python scripts/benchmarks/run.py $(ARGS)
 
-$(VENV)/.installed: pyproject.toml
+setup: $(VENV)/.installed-$(EXTRAS)
+
+$(VENV)/.installed-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable ".[$*]"
+	touch $@
+
+$(BIN)/python:
 	@$(PYTHON) -c 'import sys; (3, 10) <= sys.version_info < (3, 14) or sys.exit("evenstep needs Python 3.10 to 3.13. Name one: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --editable ".[dev]"
-	touch $@

@@ -9,6 +9,7 @@ from torch.nn import functional
 from evenstep.augment.base import Augment, Place
 from evenstep.augment.when import When
 from evenstep.errors import UserError, require_at_least
+from evenstep.keys import Ints
 from evenstep.sources.arrays import unit_range
 from evenstep.sources.images import image_tensor, input_of, with_input
 
@@ -26,6 +27,7 @@ class Normalize(Augment):
             raise UserError(f"augment.std={std}, but each value must be above zero.")
         self.statistics = {"mean": mean, "std": std}
         self._on_device: list[torch.Tensor] = []
+        self._table: np.ndarray | None = None
 
     def record(self, item: Any, place: Place) -> Any:
         return with_input(item, image_tensor(input_of(item)))
@@ -46,6 +48,18 @@ class Normalize(Augment):
                 self._per_channel(name, channels, device) for name in ("mean", "std")
             ]
         return self._on_device
+
+    def table(self, channels: int) -> np.ndarray:
+        """What each uint8 value of each channel is normalized to."""
+        if self._table is None:
+            mean, std = self.mean_and_std(channels, torch.device("cpu"))
+            values = unit_range(torch.arange(256, dtype=torch.uint8)).expand(channels, 1, 256)
+            self._table = ((values - mean) / std)[:, 0].numpy()
+        return self._table
+
+    def moves(self, place: Place) -> Ints:
+        """For each record, how far its crop lies down and across, and whether it is flipped."""
+        return np.zeros((len(place.positions), 3), np.int64)
 
     def distort(self, images: torch.Tensor, place: Place) -> torch.Tensor:
         """What subclasses do to a training micro-batch of NCHW floats from 0 to 1."""
@@ -87,14 +101,19 @@ class CropFlip(Normalize):
         require_at_least("augment.padding", padding, 0)
         self.padding, self.flip, self.when = padding, flip, when
 
+    def moves(self, place: Place) -> Ints:
+        if not place.training:
+            return super().moves(place)
+        draws = place.uniform("crop_flip", 3)
+        moves = (draws * (2 * self.padding + 1)).astype(np.int64) - self.padding
+        moves[:, 2] = (draws[:, 2] < 0.5) & self.flip
+        active = None if self.when is None else self.when.active(place)
+        return moves if active is None else moves * active[:, None]
+
     def distort(self, images: torch.Tensor, place: Place) -> torch.Tensor:
         count, _, height, width = images.shape
-        draws = place.uniform("crop_flip", 3)
-        corners = (draws[:, :2] * (2 * self.padding + 1)).astype(np.int64)
-        mirrored = (draws[:, 2] < 0.5) & self.flip
-        choices = torch.from_numpy(np.vstack([corners.T, mirrored]))
-        top, left, flipped = choices.to(images.device, non_blocking=True)
-
+        moves = torch.from_numpy(self.moves(place)).to(images.device, non_blocking=True)
+        top, left, flipped = moves[:, 0] + self.padding, moves[:, 1] + self.padding, moves[:, 2]
         padded = functional.pad(images, [self.padding] * 4)
         windows = padded.unfold(2, height, 1).unfold(3, width, 1)
         crops = windows[torch.arange(count, device=images.device), :, top, left]

@@ -47,7 +47,9 @@ class Mix(Augment):
         return self.base.record(item, place)
 
     def batch(self, batch: Any, place: Place) -> Any:
-        batch = self.base.batch(batch, place)
+        return self.mix(self.base.batch(batch, place), place)
+
+    def mix(self, batch: Any, place: Place) -> Any:
         first = replace(place, positions=range(place.batch_start, place.batch_start + 1))
         draws = random.Random(derive_one(root_key(place.seed, "mix"), place.batch_start))
         if not (self.alphas and is_on(self.when, first) and draws.random() < self.probability):

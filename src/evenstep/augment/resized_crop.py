@@ -26,6 +26,10 @@ class Window(NamedTuple):
     flipped: bool = False
 
 
+def resized(image: torch.Tensor, size: int) -> torch.Tensor:
+    return functional.interpolate(image[None], (size, size), mode="bilinear", antialias=True)[0]
+
+
 class ResizedCrop(Normalize):
     """A crop of random area and shape, resized and flipped; for validation, the centre.
 
@@ -68,10 +72,8 @@ class ResizedCrop(Normalize):
     def record(self, item: Any, place: Place) -> Any:
         image = image_tensor(input_of(item))
         top, left, height, width, flipped = self.window(image.shape[1], image.shape[2], place)
-        crop = image[None, :, top : top + height, left : left + width]
-        size = self.size_at(place)
-        resized = functional.interpolate(crop, (size, size), mode="bilinear", antialias=True)[0]
-        return with_input(item, torch.flip(resized, [2]) if flipped else resized)
+        crop = resized(image[:, top : top + height, left : left + width], self.size_at(place))
+        return with_input(item, torch.flip(crop, [2]) if flipped else crop)
 
     def size_at(self, place: Place) -> int:
         """Goes by the step's first position, since a batch has one size."""

@@ -45,6 +45,11 @@ class Experiment:
         for loader in self._loaders:
             loader.close()
 
+    def prepare_loaders(self) -> None:
+        """Lets them do what takes long, such as filling a cache, before any rank waits on a step."""
+        for loader in self._loaders:
+            getattr(loader, "prepare", lambda: None)()
+
     def explain(self, error: Exception) -> UserError | None:
         """A better message, if a loader knows one."""
         knowing = [loader for loader in self._loaders if hasattr(loader, "explain")]
@@ -129,11 +134,15 @@ class Experiment:
         return augment
 
     def feed_of(self, dataset: Any, training: bool) -> Feed:
-        collate = self.settings.dataset.collate
+        collate: Any = self.settings.dataset.collate
         if collate is not None:  # a function is the collator; a class makes one
             is_function = not isinstance(target_of(collate, "dataset.collate"), type)
             collate = build({"_partial_": is_function, **collate}, "dataset.collate")
-        return Feed(dataset, self.settings.seed, self.augment, collate, training, self.ranks.device)  # type: ignore[arg-type]
+        settings, device = self.settings, self.ranks.device
+        sizes = settings.batch_size, settings.val_batch_size or 0, settings.micro_batch_size or 0
+        return Feed(
+            dataset, settings.seed, self.augment, collate, training, device, None, max(sizes)
+        )
 
     @cached_property
     def feed(self) -> Feed:

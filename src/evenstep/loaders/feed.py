@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch.utils.data import default_collate
 
-from evenstep.augment import Augment, Place
+from evenstep.augment import Augment, Mix, Place
 from evenstep.errors import UserError
 from evenstep.keys import Ints, seed_globals
 from evenstep.loaders.containers import to_device
@@ -51,6 +51,7 @@ class Feed:
     training: bool = True
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     shuffle_buffer: int | None = None  # for an iterable dataset
+    largest_batch: int = 1024  # for a loader that must make room in advance
 
     @cached_property
     def _unwrapped(self) -> tuple[Any, Ints | None]:
@@ -98,12 +99,22 @@ class Feed:
             return self._unscaled
         return self.dataset.__getitem__
 
-    def deliver(self, batch: Any, micro_batch: MicroBatch) -> Loaded:
-        """Moves a collated micro-batch to the device, and augments it there."""
+    @property
+    def image_augment(self) -> Augment:
+        """The augmentation of single images, under any mixing of them."""
+        return self.augment.base if type(self.augment) is Mix else self.augment
+
+    def deliver(self, batch: Any, micro_batch: MicroBatch, augmented: bool = False) -> Loaded:
+        """Moves a collated micro-batch to the device, and augments it there.
+
+        `augmented` says that the loader has done the work of `image_augment` itself.
+        """
         place = self.place(micro_batch.positions, micro_batch.batch_start)
         if self.device.type != "cpu":
             batch = to_device(batch, self.device)
-        return micro_batch, self.augment.batch(batch, place)
+        if not augmented:
+            return micro_batch, self.augment.batch(batch, place)
+        return micro_batch, self.augment.mix(batch, place) if type(self.augment) is Mix else batch
 
     def blame(self, record: int, error: Exception) -> Exception:
         name = f"{'training' if self.training else 'validation'} record {record}"

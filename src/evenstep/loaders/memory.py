@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
+from evenstep.augment import CropFlip, Normalize
 from evenstep.errors import UserError
 from evenstep.keys import Ints
 from evenstep.loaders.feed import Feed, Loaded
 from evenstep.samplers.stream import MicroBatch
-from evenstep.sources.arrays import ArrayDataset, as_tensor, unit_range
+from evenstep.sources.arrays import ArrayDataset, as_tensor, unit_range, widened
 
 # Larger arrays stay on the host, and leave the GPU to the model.
 _MOST_OF_GPU_MEMORY = 0.25
@@ -40,12 +41,32 @@ class Memory:
         self.description = f"memory ({pace} at a time, no workers)"
 
     def batches(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Loaded]:
+        if self._is_fused():
+            yield from map(self._fused, micro_batches)
+            return
         read = self.feed.read if self.feed.augment.per_record else self._gather
         for micro_batch in micro_batches:
             yield self.feed.deliver(read(micro_batch), micro_batch)
 
     def close(self) -> None:
         vars(self).pop("_columns", None)
+
+    def _is_fused(self) -> bool:
+        has_images = isinstance(self.dataset, ArrayDataset) and self.dataset.holds_images
+        is_known = type(self.feed.image_augment) in (Normalize, CropFlip)
+        return has_images and is_known and self.feed.device.type == "cpu"
+
+    def _fused(self, micro_batch: MicroBatch) -> Loaded:
+        from evenstep.loaders.kernel import gather  # numba takes a moment to import
+
+        feed, images = self.feed, self.dataset.x
+        augment: Any = feed.image_augment
+        records = feed.in_source(micro_batch.records)
+        labels = widened(as_tensor(self.dataset.targets[records]))  # this checks the bounds too
+        moves = augment.moves(feed.place(micro_batch.positions, micro_batch.batch_start))
+        out = torch.empty(len(records), *images.shape[1:])
+        gather(images, records, moves, augment.table(images.shape[1]), out.numpy())
+        return feed.deliver([out, labels], micro_batch, augmented=True)
 
     def _gather(self, micro_batch: MicroBatch) -> list[torch.Tensor]:
         records = self.feed.in_source(micro_batch.records)

@@ -45,7 +45,7 @@ class ArrayDataset(Dataset[tuple[torch.Tensor, torch.Tensor]]):
 
     def widen(self, x: torch.Tensor, y: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """From the stored types to the model's, for one record or a batch. Images stay uint8."""
-        return x if self.holds_images else _widened(x), _widened(y)
+        return x if self.holds_images else widened(x), widened(y)
 
 
 def as_tensor(array: np.ndarray) -> torch.Tensor:
@@ -53,7 +53,7 @@ def as_tensor(array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
 
 
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
+def widened(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.dtype == torch.bool:
         return tensor
     return tensor.float() if tensor.is_floating_point() else tensor.long()

@@ -13,6 +13,7 @@ SUFFIXES = (
 )
 # Pillow knows others, and hands some of them to outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+MOST_PIXELS = Image.MAX_IMAGE_PIXELS or 2**31  # beyond this Pillow warns, and at twice it refuses
 
 
 class Unreadable(UserError):

@@ -75,7 +75,14 @@ class Steps:
             )
         self._stream = Stream(self.plan, sampler, slicing, rank)
         self._feed = Feed(
-            dataset, seed, augment or Augment(), collate, True, torch.device(device), buffer
+            dataset,
+            seed,
+            augment or Augment(),
+            collate,
+            True,
+            torch.device(device),
+            buffer,
+            batch_size,
         )
         self._loader: Any = loader(self._feed, workers=workers)
         self._identity = fingerprint(dataset, sampler) | {"seed": seed, **asdict(self.plan.ruler)}

@@ -94,6 +94,7 @@ class _Sitting:
                 if (ranks.local_rank == 0) == first:
                     plan = describe(experiment)
                     _ = experiment.config, experiment.fingerprint
+                    experiment.prepare_loaders()
         with ranks.together():
             if ranks.is_first and earlier.state is not None:
                 earlier.notes += check_state(experiment, self.folder, earlier.state)

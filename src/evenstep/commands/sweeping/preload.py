@@ -1,8 +1,14 @@
 """Imported once by the process that a sweep's jobs fork from, so that no job pays for it."""
 
+import numpy as np
 import torch
 
 import evenstep.commands.sweeping.slots  # noqa: F401
+from evenstep.loaders.kernel import gather
 
 # An optimizer imports torch's compiler when it is first used, which takes seconds.
 torch.optim.SGD([torch.nn.Parameter(torch.empty(0))]).step()
+
+# So does numba, when it first runs a kernel.
+_image, _zeros = np.zeros((1, 1, 1, 1), np.uint8), np.zeros((1, 3), np.int64)
+gather(_image, _zeros[0], _zeros, np.zeros((1, 1), np.float32), _image.astype(np.float32))

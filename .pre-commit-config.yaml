@@ -1,0 +1,10 @@
+# Set it up with: .venv/bin/pre-commit install
+repos:
+  - repo: local
+    hooks:
+      - id: lint
+        name: make lint
+        entry: make lint
+        language: system
+        types_or: [python, toml]
+        pass_filenames: false

@@ -1,0 +1,140 @@
+"""NVIDIA DALI as a decoder. Our stream says which record comes when, and where to crop it."""
+
+import io
+from collections import deque
+from collections.abc import Iterable, Iterator
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+
+from evenstep.augment import CropFlip, Normalize, ResizedCrop
+from evenstep.errors import UserError, missing_extra, require_at_least
+from evenstep.loaders.feed import Feed, Loaded
+from evenstep.loaders.jpeg import plain_jpeg_size
+from evenstep.loaders.threads import default_threads
+from evenstep.samplers.stream import MicroBatch
+from evenstep.sources.arrays import ArrayDataset, as_tensor, widened
+from evenstep.sources.decoding import decode
+from evenstep.sources.image_files import ImageFiles
+
+
+class Dali:
+    def __init__(
+        self, feed: Feed, local_ranks: int = 1, workers: int | None = None, prefetch: int = 2
+    ) -> None:
+        if find_spec("nvidia") is None or find_spec("nvidia.dali") is None:
+            raise missing_extra("loader=dali", "dali")
+        self.has_files = feed.is_plain(ImageFiles)
+        has_arrays = feed.is_plain(ArrayDataset) and feed.source.holds_images
+        is_known = type(feed.image_augment) in (Normalize, CropFlip, ResizedCrop)
+        if not ((self.has_files or has_arrays) and is_known and feed.collate is None):
+            raise UserError(
+                "loader=dali takes the built-in image datasets, with augment=imagenet, crop_flip or "
+                "normalize, or mixup on top of one.\nUse loader=workers."
+            )
+        workers = default_threads(local_ranks) if workers is None else workers
+        require_at_least("loader.workers", workers, 0)
+        require_at_least("loader.prefetch", prefetch, 1)
+        self.feed, self.workers, self.prefetch = feed, max(workers, 1), prefetch
+        self.augment: Any = feed.image_augment
+        self.resizes = type(self.augment) is ResizedCrop
+        self.description = f"dali ({self.workers} thread(s) per rank, on the {feed.device.type})"
+
+    def batches(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Loaded]:
+        pending: deque[MicroBatch] = deque()
+
+        def inputs() -> Iterator[list[Any]]:
+            for micro_batch in micro_batches:
+                pending.append(micro_batch)
+                yield self._inputs(micro_batch)
+
+        pipeline = self._pipeline(inputs())
+        while True:
+            try:
+                images = torch.from_dlpack(pipeline.run()[0].as_tensor())
+            except StopIteration:
+                return
+            except RuntimeError:
+                for micro_batch in pending:  # the plain path names the record at fault
+                    self.feed.read(micro_batch)
+                raise
+            micro_batch = pending.popleft()
+            labels = self.feed.source.targets[self.feed.in_source(micro_batch.records)]
+            batch = [images, widened(as_tensor(labels))]
+            yield self.feed.deliver(batch, micro_batch, augmented=True)
+
+    def close(self) -> None:
+        """A pipeline ends with the iteration that made it."""
+
+    def _inputs(self, micro_batch: MicroBatch) -> list[Any]:
+        """The images, and for each the corner and shape of its crop, its new size and its flip."""
+        feed, augment, positions = self.feed, self.augment, micro_batch.positions
+        place = feed.place(positions, micro_batch.batch_start)
+        images, shapes = zip(*map(self._image, micro_batch.records.tolist()), strict=True)
+        if self.resizes:
+            places = (feed.place(range(at, at + 1), micro_batch.batch_start) for at in positions)
+            windows = np.array([augment.window(*s, p) for s, p in zip(shapes, places, strict=True)])
+        else:
+            moves = augment.moves(place)
+            windows = np.hstack([moves[:, :2], np.array(shapes), moves[:, 2:]])
+        sizes = np.full((len(images), 2), augment.size_at(place) if self.resizes else 0, np.float32)
+        columns = windows[:, :2], windows[:, 2:4], windows[:, 4]
+        return [list(images), *(column.astype(np.int32, order="C") for column in columns), sizes]
+
+    def _image(self, record: int) -> tuple[np.ndarray, tuple[int, ...]]:
+        source, row = self.feed.source, int(self.feed.in_source(record))  # type: ignore[arg-type]
+        if not self.has_files:
+            return np.array(source.x[row].transpose(1, 2, 0), order="C"), source.x.shape[2:]
+        try:
+            content = source.encoded(row)
+            if (shape := plain_jpeg_size(content)) is None:
+                image = decode(content, source.name_of(row))
+                image.save(plain := io.BytesIO(), "BMP")
+                content, shape = plain.getvalue(), (image.height, image.width)
+        except UserError as error:
+            raise self.feed.blame(record, error) from error
+        return np.frombuffer(content, np.uint8), shape
+
+    def _pipeline(self, inputs: Iterator[list[Any]]) -> Any:
+        from nvidia.dali import Pipeline, fn, types
+
+        device = self.feed.device
+        on_gpu, channels = (
+            device.type == "cuda",
+            3 if self.has_files else self.feed.source.x.shape[1],
+        )
+        mean, std = self.augment.mean_and_std(channels, torch.device("cpu"))
+        pipeline = Pipeline(
+            self.feed.largest_batch,
+            self.workers,
+            (device.index or 0) if on_gpu else None,
+            prefetch_queue_depth=self.prefetch,
+            exec_dynamic=True,  # its outputs are ours to keep, so they need no copy
+        )
+        with pipeline:
+            layouts = ["" if self.has_files else "HWC", "", "", "", ""]
+            images, corners, shapes, flips, sizes = fn.external_source(inputs, 5, layout=layouts)
+            window, where = (
+                {"start": corners, "shape": shapes, "axes": [0, 1]},
+                "mixed" if on_gpu else "cpu",
+            )
+            if self.has_files and self.resizes:
+                images = fn.decoders.image_slice(images, device=where, **window)
+            else:
+                if self.has_files:
+                    images = fn.decoders.image(images, device=where)
+                images = images.gpu() if on_gpu else images
+                images = fn.slice(images, out_of_bounds_policy="pad", **window)
+            if self.resizes:
+                images = fn.resize(
+                    images, size=sizes, interp_type=types.INTERP_LINEAR, antialias=True
+                )
+            scaled = {
+                "mean": (255 * mean).flatten().tolist(),
+                "std": (255 * std).flatten().tolist(),
+            }
+            pipeline.set_outputs(fn.crop_mirror_normalize(images, mirror=flips, **scaled))
+        pipeline.build()
+        return pipeline

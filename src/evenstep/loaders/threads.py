@@ -1,0 +1,198 @@
+"""Photos, in threads. Decoding, resizing and the kernel all let go of the GIL."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import simplejpeg
+import torch
+
+from evenstep.augment.resized_crop import ResizedCrop, Window, resized
+from evenstep.errors import UserError, require_at_least
+from evenstep.loaders.decoded_cache import DecodedCache
+from evenstep.loaders.feed import Feed, Loaded, usable_cores
+from evenstep.loaders.jpeg import plain_jpeg_size
+from evenstep.samplers.stream import MicroBatch
+from evenstep.sources.arrays import ArrayDataset
+from evenstep.sources.decoding import decode
+from evenstep.sources.image_files import ImageFiles
+
+_MOST_THREADS = 16  # more would only queue for the GIL
+_RECORDS_A_TASK = 4
+_FIRST = np.zeros(1, np.int64)
+_MOVES = np.array([[[0, 0, 0]], [[0, 0, 1]]], np.int64)  # as it is, and flipped
+
+# The tasks of a micro-batch, and what gives it once they are done.
+_Pending = tuple[list[Future[None]], Callable[[], Loaded]]
+
+
+def default_threads(local_ranks: int) -> int:
+    return max(1, min(_MOST_THREADS, usable_cores() // local_ranks))
+
+
+def crops_photos(feed: Feed) -> bool:
+    is_recipe = type(feed.image_augment) is ResizedCrop and feed.collate is None
+    return is_recipe and feed.is_plain(ImageFiles)
+
+
+class Threads:
+    """With `augment=imagenet` the threads do everything. With any other they only decode."""
+
+    def __init__(
+        self,
+        feed: Feed,
+        local_ranks: int = 1,
+        workers: int | None = None,
+        prefetch: int = 2,
+        cache: int | None = None,
+    ) -> None:
+        if not feed.is_plain(ImageFiles, ArrayDataset):
+            raise UserError(
+                f"loader=threads reads the built-in datasets, and not a {type(feed.source).__name__}"
+                ", whose random draws threads would mix up.\nUse loader=workers."
+            )
+        workers = default_threads(local_ranks) if workers is None else workers
+        require_at_least("loader.workers", workers, 0)
+        require_at_least("loader.prefetch", prefetch, 1)
+        if cache is not None:
+            require_at_least("loader.cache", cache, 8)
+            if not crops_photos(feed):
+                raise UserError(
+                    "loader.cache needs image files and augment=imagenet. Set it to null."
+                )
+        self.feed, self.workers, self.prefetch, self.cache_side = (
+            feed,
+            max(workers, 1),
+            prefetch,
+            cache,
+        )
+        cached = f", from a cache of short side {cache}" if cache else ""
+        self.description = f"threads ({self.workers} per rank{cached})"
+
+    def notes(self) -> list[str]:
+        lossy = (
+            f"Crops are cut from copies of short side {self.cache_side}, and have no finer detail."
+        )
+        return [lossy] if self.cache_side else []
+
+    def prepare(self) -> None:
+        _ = self._cache
+
+    def batches(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Loaded]:
+        start = self._start_crops if crops_photos(self.feed) else self._start_items
+        self.prepare()
+        pool = ThreadPoolExecutor(self.workers, "evenstep-loader")
+        pending: deque[_Pending] = deque()
+        try:
+            for micro_batch in micro_batches:
+                pending.append(start(micro_batch, pool))
+                if len(pending) > self.prefetch:
+                    yield _finished(pending.popleft())
+            while pending:
+                yield _finished(pending.popleft())
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def close(self) -> None:
+        vars(self).pop("_cache", None)
+
+    @cached_property
+    def _cache(self) -> DecodedCache | None:
+        return None if self.cache_side is None else DecodedCache(self.feed.source, self.cache_side)
+
+    def _submit(
+        self, micro_batch: MicroBatch, pool: ThreadPoolExecutor, load: Callable[[int], None]
+    ) -> list[Future[None]]:
+        def task(slots: range) -> None:
+            for slot in slots:
+                try:
+                    load(slot)
+                except Exception as error:
+                    raise self.feed.blame(int(micro_batch.records[slot]), error) from error
+
+        slots = range(len(micro_batch.positions))
+        return [
+            pool.submit(task, slots[at : at + _RECORDS_A_TASK]) for at in slots[::_RECORDS_A_TASK]
+        ]
+
+    def _start_items(self, micro_batch: MicroBatch, pool: ThreadPoolExecutor) -> _Pending:
+        feed, records = self.feed, micro_batch.records.tolist()
+        items: list[Any] = [None] * len(records)
+
+        def load(slot: int) -> None:
+            items[slot] = feed.item(records[slot])
+
+        def finish() -> Loaded:
+            in_order = iter(items)
+            return feed.deliver(feed.read(micro_batch, lambda _: next(in_order)), micro_batch)
+
+        return self._submit(micro_batch, pool, load), finish
+
+    def _start_crops(self, micro_batch: MicroBatch, pool: ThreadPoolExecutor) -> _Pending:
+        from evenstep.loaders.kernel import gather  # numba takes a moment to import
+
+        feed, positions = self.feed, micro_batch.positions
+        augment: Any = feed.image_augment
+        records = feed.in_source(micro_batch.records)
+        size = augment.size_at(feed.place(positions, micro_batch.batch_start))
+        shape, on_cpu = (len(records), 3, size, size), feed.device.type == "cpu"
+        if on_cpu:  # the device is right here, so the threads normalize too
+            images, table = torch.from_numpy(np.empty(shape, np.float32)), augment.table(3)
+        else:
+            images = torch.empty(shape, dtype=torch.uint8, pin_memory=True)
+            table = np.tile(np.arange(256, dtype=np.uint8), (3, 1))
+        out = images.numpy()
+
+        def load(slot: int) -> None:
+            place = feed.place(positions[slot : slot + 1], micro_batch.batch_start)
+            crop, flipped = self._crop(
+                int(records[slot]), lambda *s: augment.window(*s, place), size
+            )
+            pixels = resized(torch.from_numpy(crop).permute(2, 0, 1), size).numpy()
+            gather(pixels[None], _FIRST, _MOVES[int(flipped)], table, out[slot : slot + 1])
+
+        batch = [images, torch.from_numpy(feed.source.targets[records])]
+        tasks = self._submit(micro_batch, pool, load)
+        return tasks, lambda: feed.deliver(batch, micro_batch, augmented=on_cpu)
+
+    def _crop(
+        self, record: int, choose: Callable[[int, int], Window], size: int
+    ) -> tuple[np.ndarray, bool]:
+        if self._cache is not None:
+            pixels, original = self._cache[record]
+            window = choose(*original)
+            return _cut(pixels, window, *np.divide(pixels.shape[:2], original)), window.flipped
+        content = self.feed.source.encoded(record)
+        if (found := plain_jpeg_size(content)) is not None:
+            window = choose(*found)
+            # A JPEG decodes faster at 1/2, 1/4 or 1/8, where that leaves the output all its pixels.
+            shrink = max(n for n in (1, 2, 4, 8) if n == 1 or min(window[2:4]) >= n * size)
+            height, width = (-(-side // shrink) for side in found) if shrink > 1 else (0, 0)
+            with suppress(ValueError):  # damage, on which `decode` has the last word
+                pixels = simplejpeg.decode_jpeg(content, min_height=height, min_width=width)
+                return _cut(pixels, window, 1 / shrink, 1 / shrink), window.flipped
+        pixels = np.asarray(decode(content, self.feed.source.name_of(record)))
+        window = choose(*pixels.shape[:2])
+        return _cut(pixels, window, 1, 1), window.flipped
+
+
+def _cut(pixels: np.ndarray, window: Window, down: float, across: float) -> np.ndarray:
+    """The window, from a copy of its image at another scale."""
+
+    def span(start: int, length: int, scale: float, most: int) -> slice:
+        first = min(round(start * scale), most - 1)
+        return slice(first, max(round((start + length) * scale), first + 1))
+
+    rows = span(window.top, window.height, down, pixels.shape[0])
+    return pixels[rows, span(window.left, window.width, across, pixels.shape[1])].copy()
+
+
+def _finished(pending: _Pending) -> Loaded:
+    tasks, finish = pending
+    for task in tasks:
+        task.result()
+    return finish()

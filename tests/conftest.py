@@ -1,0 +1,45 @@
+import os
+
+import pytest
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _offline_with_a_cache_of_its_own(tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    os.environ |= {"EVENSTEP_CACHE": str(home / "cache"), "HF_HOME": str(home / "hf")}
+    os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
+    os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    os.environ |= {f"WANDB_{kind}_DIR": str(home / "wandb") for kind in ("CONFIG", "CACHE", "DATA")}
+    os.environ.pop("HYDRA_FULL_ERROR", None)
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, and returns what it printed."""
+    from evenstep.commands.main import main
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        returned = main(list(map(str, arguments)))
+        printed = capsys.readouterr()
+        assert returned == status, printed.out + printed.err
+        return printed
+
+    return run
+
+
+@pytest.fixture
+def refused(cli):
+    """Runs a command that must fail without a traceback, and returns its message."""
+
+    def run(*arguments):
+        message = cli(*arguments, status=1).err
+        assert "Error: " in message and "Traceback" not in message, message
+        return message
+
+    return run

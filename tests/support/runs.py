@@ -1,0 +1,54 @@
+"""Reads what a run left behind, without the code under test."""
+
+import json
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).parents[2]
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text())
+
+
+def rows(run, perf=False):
+    found = map(json.loads, (Path(run) / "metrics.jsonl").read_text().splitlines())
+    return [{k: v for k, v in row.items() if perf or not k.startswith("perf/")} for row in found]
+
+
+def column(run, name):
+    return [row[name] for row in rows(run, perf=True) if name in row]
+
+
+def steps_with(run, name):
+    return [row["step"] for row in rows(run) if name in row]
+
+
+def summary(run):
+    return read_json(Path(run) / "summary.json")
+
+
+def checkpoint(run, name="last"):
+    return torch.load(Path(run) / "checkpoints" / f"{name}.pt", weights_only=True)
+
+
+def weights(run, name="last"):
+    return checkpoint(run, name)["model"]
+
+
+def assert_same_run(run, reference):
+    """To the bit."""
+    ours, theirs = checkpoint(run), checkpoint(reference)
+    for part in ("model", "ema", "step"):
+        torch.testing.assert_close(ours[part], theirs[part], rtol=0, atol=0)
+    torch.testing.assert_close(
+        ours["optimizer"]["state"], theirs["optimizer"]["state"], rtol=0, atol=0
+    )
+    assert rows(run) == rows(reference)
+    assert summary(run)["best"] == summary(reference)["best"]
+
+
+def contents(folder):
+    files = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock")
+    return {path: path.read_bytes() for path in files}
