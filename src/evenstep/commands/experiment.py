@@ -46,7 +46,7 @@ class Experiment:
             loader.close()
 
     def prepare_loaders(self) -> None:
-        """Lets them do what takes long, such as filling a cache, before any rank waits on a step."""
+        """Lets them do what takes long, such as filling a cache, before the first step."""
         for loader in self._loaders:
             getattr(loader, "prepare", lambda: None)()
 

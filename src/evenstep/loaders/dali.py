@@ -31,8 +31,8 @@ class Dali:
         is_known = type(feed.image_augment) in (Normalize, CropFlip, ResizedCrop)
         if not ((self.has_files or has_arrays) and is_known and feed.collate is None):
             raise UserError(
-                "loader=dali takes the built-in image datasets, with augment=imagenet, crop_flip or "
-                "normalize, or mixup on top of one.\nUse loader=workers."
+                "loader=dali takes the built-in image datasets, with augment=imagenet, crop_flip "
+                "or normalize, or mixup on top of one.\nUse loader=workers."
             )
         workers = default_threads(local_ranks) if workers is None else workers
         require_at_least("loader.workers", workers, 0)
@@ -69,7 +69,7 @@ class Dali:
         """A pipeline ends with the iteration that made it."""
 
     def _inputs(self, micro_batch: MicroBatch) -> list[Any]:
-        """The images, and for each the corner and shape of its crop, its new size and its flip."""
+        """The images, and for each the corner and shape of its crop, its flip and any new size."""
         feed, augment, positions = self.feed, self.augment, micro_batch.positions
         place = feed.place(positions, micro_batch.batch_start)
         images, shapes = zip(*map(self._image, micro_batch.records.tolist()), strict=True)
@@ -79,9 +79,11 @@ class Dali:
         else:
             moves = augment.moves(place)
             windows = np.hstack([moves[:, :2], np.array(shapes), moves[:, 2:]])
-        sizes = np.full((len(images), 2), augment.size_at(place) if self.resizes else 0, np.float32)
         columns = windows[:, :2], windows[:, 2:4], windows[:, 4]
-        return [list(images), *(column.astype(np.int32, order="C") for column in columns), sizes]
+        inputs = [list(images), *(column.astype(np.int32, order="C") for column in columns)]
+        if self.resizes:
+            inputs.append(np.full((len(images), 2), augment.size_at(place), np.float32))
+        return inputs
 
     def _image(self, record: int) -> tuple[np.ndarray, tuple[int, ...]]:
         source, row = self.feed.source, int(self.feed.in_source(record))  # type: ignore[arg-type]
@@ -114,12 +116,12 @@ class Dali:
             exec_dynamic=True,  # its outputs are ours to keep, so they need no copy
         )
         with pipeline:
-            layouts = ["" if self.has_files else "HWC", "", "", "", ""]
-            images, corners, shapes, flips, sizes = fn.external_source(inputs, 5, layout=layouts)
-            window, where = (
-                {"start": corners, "shape": shapes, "axes": [0, 1]},
-                "mixed" if on_gpu else "cpu",
+            count, layouts = 4 + self.resizes, ["" if self.has_files else "HWC"]
+            images, corners, shapes, flips, *size = fn.external_source(
+                inputs, count, layout=layouts
             )
+            window = {"start": corners, "shape": shapes, "axes": [0, 1]}
+            where = "mixed" if on_gpu else "cpu"
             if self.has_files and self.resizes:
                 images = fn.decoders.image_slice(images, device=where, **window)
             else:
@@ -129,7 +131,7 @@ class Dali:
                 images = fn.slice(images, out_of_bounds_policy="pad", **window)
             if self.resizes:
                 images = fn.resize(
-                    images, size=sizes, interp_type=types.INTERP_LINEAR, antialias=True
+                    images, size=size[0], interp_type=types.INTERP_LINEAR, antialias=True
                 )
             scaled = {
                 "mean": (255 * mean).flatten().tolist(),

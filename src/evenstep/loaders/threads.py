@@ -52,8 +52,8 @@ class Threads:
     ) -> None:
         if not feed.is_plain(ImageFiles, ArrayDataset):
             raise UserError(
-                f"loader=threads reads the built-in datasets, and not a {type(feed.source).__name__}"
-                ", whose random draws threads would mix up.\nUse loader=workers."
+                "loader=threads reads only the built-in datasets, since threads would mix up the "
+                f"random draws of a {type(feed.source).__name__}.\nUse loader=workers."
             )
         workers = default_threads(local_ranks) if workers is None else workers
         require_at_least("loader.workers", workers, 0)

@@ -1,0 +1,115 @@
+"""Hits one run with random SIGKILLs and SIGTERMs, and compares it with an unbroken run.
+
+    python scripts/faults.py --faults 50
+
+The targets are the launcher, the ranks and their workers. It finds them through Linux's /proc.
+"""
+
+import argparse
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+# Enough steps that the run is still going at the last fault.
+_STEPS_A_FAULT = 60
+_OVERRIDES = [
+    *("launch.nproc=2", "launch.device=cpu", "launch.max_restarts=3"),
+    *("loader=workers", "loader.workers=1", "model.width=4", "model.dropout=0.2", "ema_decay=0.9"),
+    *("schedule=by_batches", "schedule.checkpoint_every=2batches", "schedule.log_every=3batches"),
+    "schedule.validate_every=25batches",
+]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--faults", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    draws, dealt = random.Random(options.seed), Counter[str]()
+    steps = _STEPS_A_FAULT * (options.faults + 1)
+    with tempfile.TemporaryDirectory() as scratch:
+        whole, broken = Path(scratch, "whole"), Path(scratch, "broken")
+        _finish(_start(whole, steps), whole)
+        launcher = _start(broken, steps)
+        while dealt.total() < options.faults:
+            if not _trains_on(launcher, broken, draws.randint(1, 6)):
+                if launcher.returncode == 0:
+                    sys.exit(f"The run finished after only {dealt.total()} faults.")
+                launcher = _start(broken, steps)
+                continue
+            time.sleep(draws.uniform(0, 0.05))  # so that some land inside a save
+            kind = draws.choice(["launcher", "rank", "worker"])
+            number = draws.choice([signal.SIGKILL, signal.SIGTERM])
+            with suppress(ProcessLookupError, IndexError):  # it is on its way out already
+                os.kill(draws.choice(_family(launcher.pid)[kind]), number)
+                dealt[f"{number.name} to a {kind}"] += 1
+                print(f"fault {dealt.total()}: {number.name} to a {kind}", flush=True)
+                time.sleep(0.5)
+        if launcher.wait() != 0:
+            _finish(_start(broken, steps), broken)
+        torch.testing.assert_close(_state(broken), _state(whole), rtol=0, atol=0)
+        if _rows(broken) != _rows(whole):
+            sys.exit("The metrics differ.")
+    print(f"After {options.faults} faults the weights, optimizer and metrics are identical.")
+    print(", ".join(f"{count} {name}" for name, count in sorted(dealt.items())))
+
+
+def _start(run: Path, steps: int) -> subprocess.Popen[bytes]:
+    own = [f"schedule.length={steps}batches", f"hydra.run.dir={run}"]
+    with run.with_suffix(".txt").open("w") as log:
+        command = [sys.executable, "-m", "evenstep", "train", *_OVERRIDES, *own]
+        return subprocess.Popen(command, stdout=log, stderr=log)
+
+
+def _finish(launcher: subprocess.Popen[bytes], run: Path) -> None:
+    if launcher.wait() != 0:
+        sys.exit(run.with_suffix(".txt").read_text())
+
+
+def _trains_on(launcher: subprocess.Popen[bytes], run: Path, rows: int) -> bool:
+    """Waits until the metrics have grown so many times, or the launcher has gone."""
+    metrics, size = run / "metrics.jsonl", None
+    while rows and launcher.poll() is None:
+        time.sleep(0.01)
+        before, size = size, metrics.stat().st_size if metrics.exists() else 0
+        rows -= before is not None and size > before
+    return launcher.poll() is None
+
+
+def _family(launcher: int) -> dict[str, list[int]]:
+    parents = {}
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):
+            state, parent = path.read_text().rpartition(")")[2].split()[:2]
+            if state != "Z":
+                parents[int(path.parent.name)] = int(parent)
+    ranks = sorted(pid for pid, parent in parents.items() if parent == launcher)
+    workers = sorted(pid for pid, parent in parents.items() if parent in ranks)
+    return {"launcher": [launcher], "rank": ranks, "worker": workers}
+
+
+def _state(run: Path) -> list[Any]:
+    last, best = (
+        torch.load(run / "checkpoints" / name, weights_only=True) for name in ("last.pt", "best.pt")
+    )
+    return [last["model"], last["ema"], last["optimizer"]["state"], best["model"]]
+
+
+def _rows(run: Path) -> list[dict[str, Any]]:
+    rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [{k: v for k, v in row.items() if not k.startswith("perf/")} for row in rows]
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""A user's own code, as small as it can be. `conf/` beside it names it."""

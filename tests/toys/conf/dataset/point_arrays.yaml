@@ -1,0 +1,1 @@
+train: {_target_: toys.data.as_arrays, size: 36}

@@ -1,0 +1,3 @@
+_target_: torch.nn.Embedding
+num_embeddings: 10
+embedding_dim: 10

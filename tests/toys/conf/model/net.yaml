@@ -1,0 +1,2 @@
+_target_: toys.learning.Net
+noisy: false

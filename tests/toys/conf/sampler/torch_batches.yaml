@@ -1,0 +1,3 @@
+_target_: torch.utils.data.BatchSampler
+sampler: {_target_: torch.utils.data.RandomSampler}
+drop_last: false

@@ -1,0 +1,3 @@
+_target_: toys.learning.Watched
+seen: null
+pause: 0.0

@@ -1,0 +1,58 @@
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from evenstep_lab.tasks import Classification
+
+
+class Net(nn.Module):
+    def __init__(self, num_classes: int = 4, noisy: bool = False, spare: bool = False):
+        super().__init__()
+        middle = [nn.BatchNorm1d(8), nn.Dropout(0.3)] if noisy else []
+        self.body = nn.Sequential(nn.Linear(3, 8), *middle, nn.Tanh())
+        self.head = nn.Linear(8, num_classes)
+        self.spare = nn.Linear(2, 2) if spare else None
+
+    def forward(self, inputs):
+        return self.head(self.body(inputs[:, 1:]))
+
+
+class Watched(Classification):
+    """Writes down what it trains on. A variable makes trouble, so that the config stays alike.
+
+    TOY_TROUBLE is `what call rank`: at this rank's so-manieth micro-batch, once, that happens.
+    """
+
+    def __init__(self, seen=None, pause=0.0):
+        super().__init__()
+        self.seen, self.pause, self.calls = seen, pause, 0
+
+    def loss(self, model, batch):
+        self.calls += 1
+        rank = os.environ.get("RANK", "0")
+        if self.seen:
+            with Path(f"{self.seen}.{rank}").open("a") as file:
+                print(json.dumps(batch[0].flatten(1)[:, :2].tolist()), file=file)
+        what, *when = os.environ.get("TOY_TROUBLE", "none").split()
+        if when == [str(self.calls), rank] and not int(
+            os.getenv("TORCHELASTIC_RESTART_COUNT", "0")
+        ):
+            if what == "raise":
+                raise ZeroDivisionError("the toy's own error")
+            os.kill(os.getpid(), getattr(signal, what))
+        time.sleep(self.pause)
+        return super().loss(model, batch)
+
+
+class PerToken:
+    def loss(self, model, batch):
+        assert batch["names"][0].startswith("s")
+        inputs, targets = batch["tokens"][:, :-1], batch["tokens"][:, 1:]
+        loss = functional.cross_entropy(model(inputs).mT, targets, ignore_index=0, reduction="sum")
+        return loss, torch.count_nonzero(targets)
