@@ -43,7 +43,8 @@ CASE_1 = {
     for sampler, own in SAMPLERS.items()
 }
 NOISY = "model.noisy=true ema_decay=0.9"
-FLOWING = "schedule=by_batches batch_size=6 loader.workers=2 sampler.buffer=8"
+FLOWING = "schedule=by_batches batch_size=5 loader.workers=2 sampler.buffer=8"
+TWO_PASSES = "batch_size=29 schedule.length=4batches"
 JOBS = CASE_1 | {
     "plain": "batch_size=10 loader.workers={workers} dataset.val.size=101",
     "images": "dataset=fashion_sample model.noisy=false model._target_=test_ranks.linear_on_images "
@@ -58,10 +59,10 @@ JOBS = CASE_1 | {
     "unused": "+model.spare=true find_unused_parameters=true",
     "tokens": "dataset=sentences model=bigram task=per_token batch_size=7",
     "mined": "task=metric_learning sampler=pk sampler.k=2 micro_batch_size=4 model.noisy=false",
-    "flow": f"dataset=flow {FLOWING} schedule.length=10batches",
-    "self-split": f"dataset=flow dataset.train.splits_itself=true {FLOWING} schedule.length=10batches",
-    "sharded": f"dataset=sharded {FLOWING} batch_size=29 schedule.length=4batches",
-    "one-shard": f"dataset=sharded dataset.train.sizes=[58] {FLOWING} batch_size=29 schedule.length=4batches",
+    "flow": f"dataset=flow {FLOWING}",
+    "self-split": f"dataset=flow dataset.train.splits_itself=true {FLOWING}",
+    "sharded": f"dataset=sharded {FLOWING} {TWO_PASSES}",
+    "one-shard": f"dataset=sharded dataset.train.sizes=[58] {FLOWING} {TWO_PASSES}",
 }
 
 
