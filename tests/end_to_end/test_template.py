@@ -1,0 +1,125 @@
+"""As a user gets it: built into a wheel, installed elsewhere, and stamped."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from evenstep.commands.new import CARRIED
+from support.files import class_folders, put
+from support.runs import ROOT, read_json, summary
+from toys.running import STANDALONE, Process
+
+
+def run(*command, cwd=None, path=None):
+    variables = ["env", f"PYTHONPATH={path}"] if path else []
+    done = subprocess.run([*variables, *map(str, command)], cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def files(folder):
+    found = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {path.relative_to(folder): path.read_bytes() for path in found}
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_an_installed_copy_trains_and_stamps_what_a_clone_stamps(cli, origin):
+    pip = (sys.executable, "-m", "pip", "--disable-pip-version-check")
+    offline = ("--no-deps", "--no-build-isolation", "--no-index")
+    if origin == "wheel":
+        run(*pip, "wheel", *offline, "--wheel-dir=dist", ROOT)
+        (source,) = Path("dist").iterdir()
+    else:
+        for name in (*CARRIED, "README.md", "conf", "src"):
+            Path("repo", name).parent.mkdir(parents=True, exist_ok=True)
+            (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(
+                ROOT / name, Path("repo", name)
+            )
+        identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+        for command in (["init"], ["add", "."], ["commit", "-m", "all"]):
+            run("git", *identity, *command, cwd="repo")
+        source = f"git+{Path('repo').absolute().as_uri()}"
+    run(*pip, "install", *offline, "--target=site", source)
+
+    site = Path("site").absolute()
+    assert str(site) in run(sys.executable, "-c", "import evenstep; print(evenstep)", path=site)
+    run(
+        site / "bin/evenstep",
+        "train",
+        "debug=smoke",
+        "augment=none",
+        "hydra.run.dir=run",
+        path=site,
+    )
+    assert summary("run")["status"] == "finished"
+    run(site / "bin/evenstep", "new", "installed/birds", path=site)
+    cli("new", "cloned/birds")
+    assert files("installed") == files("cloned")
+
+
+def test_a_stamped_project_trains_a_new_model_by_its_readme_and_passes_its_tests(cli, refused):
+    cli("new", "My Birds")
+    project = Path("My Birds").absolute()
+    assert "not an empty folder" in refused("new", project)
+    assert {path.name for path in (project / "src").iterdir()} == {"evenstep", "my_birds"}
+    assert not [name for name, content in files(project).items() if b"evenstep_lab" in content]
+    assert 'stamped_from = "' in (project / "pyproject.toml").read_text()
+
+    blocks = re.findall(r"```(\w+)\n(.*?)```", (project / "README.md").read_text(), re.DOTALL)
+    code = dict(blocks)
+    models = project / "src/my_birds/models.py"
+    put(models, f"{models.read_text()}\n\n{code['python']}")
+    put(project / "conf/model/mine.yaml", code["yaml"])
+    class_folders(project / "photos")
+    own = {"cwd": project, "path": project / "src"}
+    run(sys.executable, "-m", *code["sh"].split(), "debug=smoke", "hydra.run.dir=run", **own)
+    plan = read_json(project / "run/plan.json")
+    assert (plan["model"], plan["world_size"]) == ("Mine", 2)
+    assert " passed" in run(
+        sys.executable, "-m", "pytest", "-k", "not recipe and not learns", **own
+    )
+
+
+def test_the_plain_loop_resumes_to_the_bit_and_runs_under_torchrun():
+    script = ROOT / "examples/plain_loop.py"
+    Path("whole").mkdir()
+    run(sys.executable, script, "6batches", cwd="whole")
+    run(sys.executable, script, "3batches")
+    run(sys.executable, script, "6batches")
+    whole, resumed = (torch.load(f"{at}/plain_loop.pt", weights_only=True) for at in ("whole", "."))
+    torch.testing.assert_close(resumed["model"], whole["model"], rtol=0, atol=0)
+    assert "step 9, " in Process(*STANDALONE, "--nproc-per-node=2", script, "9batches").finish()
+
+
+def test_the_lightning_module_resumes_to_the_bit(monkeypatch):
+    pytest.importorskip("lightning")
+    import runpy
+
+    def fit(length):
+        monkeypatch.setattr(sys, "argv", ["example", length])
+        runpy.run_path(str(ROOT / "examples/lightning_module.py"), run_name="__main__")
+        return torch.load("lightning_module/last.ckpt", weights_only=True)
+
+    whole = fit("20batches")
+    shutil.rmtree("lightning_module")
+    fit("10batches")
+    resumed = fit("20batches")
+    assert resumed["global_step"] == 20
+    torch.testing.assert_close(resumed["state_dict"], whole["state_dict"], rtol=0, atol=0)
+
+
+def test_help_and_completion_import_no_torch():
+    code = "import sys; from evenstep.commands.main import main; main(['--help']); print(sys.modules.keys())"
+    assert "'torch'" not in run(sys.executable, "-c", code)
+
+    def complete(line):
+        return run("env", f"COMP_LINE={line}", sys.executable, "-m", "evenstep").split()
+
+    assert complete("evenstep tr") == ["train"]
+    assert complete("evenstep train sampler=s") == ["sequential", "shuffle"]
+    assert complete("evenstep train schedule.len") == ["schedule.length="]

@@ -1,0 +1,106 @@
+"""Real wandb, offline or against a stand-in on loopback, and real TensorBoard files."""
+
+import json
+import struct
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+from support.runs import column, summary
+from toys.running import TOY
+
+WANDB = (*TOY, "logger=wandb")
+
+
+def wandb_records(folder):
+    """An offline file is a LevelDB log of protobuf records."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    for path in sorted(Path(folder).glob("wandb/offline-run-*/*.wandb")):
+        content, at, message = path.read_bytes(), 7, b""
+        while at + 7 <= len(content):
+            _, length, kind = struct.unpack_from("<IHB", content, at)
+            message += content[at + 7 : at + 7 + length]
+            at += 7 + length
+            at += -at % 32768 if -at % 32768 < 7 else 0
+            if kind in (1, 4):
+                yield Record.FromString(message)
+                message = b""
+
+
+def of_kind(folder, kind):
+    return [getattr(record, kind) for record in wandb_records(folder) if record.HasField(kind)]
+
+
+def as_dict(items):
+    return {item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+def history(folder, name):
+    rows = [as_dict(each.item) for each in of_kind(folder, "history")]
+    return [(row["step"], row[name]) for row in rows if name in row]
+
+
+def test_a_sweep_has_a_wandb_run_for_each_job_and_a_failed_one_is_marked(cli):
+    cli("train", "-m", *WANDB, "+dataset.train.at=999,3", "hydra.sweep.dir=my_sweep", status=1)
+    (good,), (bad,) = Path("my_sweep").glob("*at-999*"), Path("my_sweep").glob("*at-3*")
+    (run,), (other,) = of_kind(good, "run"), of_kind(bad, "run")
+    assert (run.run_group, run.display_name) == ("my_sweep", "+dataset.train.at=999")
+    assert run.run_id != other.run_id
+    assert as_dict(run.config.update)["dataset"]["train"]["size"] == 36
+    assert [of_kind(job, "exit")[0].exit_code for job in (good, bad)] == [0, 1]
+    assert "records" in {metric.step_metric for metric in of_kind(good, "metric")}
+    final = as_dict(item for each in of_kind(good, "summary") for item in each.update)
+    assert final["best/val/accuracy"] == summary(good)["best"]["val/accuracy"]
+
+
+def test_two_ranks_log_one_run_whose_curves_go_on_after_a_crash(cli, monkeypatch):
+    monkeypatch.setenv("TOY_TROUBLE", "raise 8 0")
+    cli("train", *WANDB, "hydra.run.dir=run", status=1)
+    monkeypatch.delenv("TOY_TROUBLE")
+    cli("resume", "run", "launch.nproc=2")
+    first, second = of_kind("run", "run")
+    assert first.run_id == second.run_id
+    steps, losses = zip(*history("run", "train/loss"), strict=True)
+    assert steps == tuple(range(1, 13)) and losses == pytest.approx(
+        column("run", "train/loss"), abs=1e-5
+    )
+
+
+@pytest.mark.parametrize("trouble", ["no key", "refuses", "never answers"])
+def test_wandb_in_trouble_goes_on_offline_and_says_how_to_sync(cli, monkeypatch, trouble):
+    over = threading.Event()
+
+    class StandIn(BaseHTTPRequestHandler):
+        def do_POST(self):
+            over.wait() if trouble == "never answers" else self.send_error(401)
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), StandIn) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("WANDB_MODE", "online")
+        monkeypatch.setenv("NETRC", "absent")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.delenv("WANDB_API_KEY", raising=False)
+        if trouble != "no key":
+            monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+        try:
+            printed = cli("train", *WANDB, "logger.wandb.timeout=3", "hydra.run.dir=run").out
+        finally:
+            over.set()
+            server.shutdown()
+    assert "wandb sync" in printed and len(history("run", "train/loss")) == 12
+
+
+def test_tensorboard_and_wandb_log_side_by_side(cli):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    cli("train", *TOY, "logger=[wandb,tensorboard]", "hydra.run.dir=run")
+    points = events.EventAccumulator("run/tensorboard").Reload().Scalars("train/loss")
+    assert [point.step for point in points] == column("run", "records")
+    assert [point.value for point in points] == pytest.approx(column("run", "train/loss"))
+    assert [loss for _, loss in history("run", "train/loss")] == column("run", "train/loss")
