@@ -2,6 +2,9 @@ import os
 
 import pytest
 
+# The tests run side by side, and their models are too small for threads to help.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 
 @pytest.fixture(autouse=True, scope="session")
 def _offline_with_a_cache_of_its_own(tmp_path_factory):

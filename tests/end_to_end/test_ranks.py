@@ -1,15 +1,19 @@
 """The same config is the same experiment on 1, 2 and 3 ranks, under a real torchrun."""
 
+import functools
 import itertools
 import json
 import shutil
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
-from evenstep.commands.main import main
+from evenstep.commands.config.composing import compose_dry
+from evenstep.commands.config.request import read_request
+from evenstep.commands.running.launcher import run_job
 from support.runs import assert_same_run, checkpoint, column, rows, summary, weights
 from toys.data import point
 from toys.learning import Net
@@ -47,7 +51,7 @@ FLOWING = "schedule=by_batches batch_size=5 loader.workers=2 sampler.buffer=8"
 TWO_PASSES = "batch_size=29 schedule.length=4batches"
 JOBS = CASE_1 | {
     "plain": "batch_size=10 loader.workers={workers} dataset.val.size=101",
-    "images": "dataset=fashion_sample model.noisy=false model._target_=test_ranks.linear_on_images "
+    "images": "dataset=fashion_sample model._target_=toys.learning.linear_on_images "
     "loader=workers loader.workers={workers} optimizer.lr=0.005",
     "accumulated": "batch_size=10 micro_batch_size=3 dataset.val.size=1",
     "micro": f"batch_size=24 micro_batch_size=4 {NOISY}",
@@ -66,14 +70,17 @@ JOBS = CASE_1 | {
 }
 
 
-def linear_on_images(noisy):
-    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(784, 10))
-
-
-def arguments(name, overrides, nproc):
-    overrides = overrides.format(workers=nproc - 1).replace("test_ranks", "end_to_end.test_ranks")
+@functools.cache
+def composed(name, overrides):
     watch = [] if "task=" in overrides else [f"task.seen={name}.seen"]
-    return [*TOY, *overrides.split(), *watch, f"hydra.run.dir={name}"]
+    return compose_dry(read_request([*TOY, *overrides.split(), *watch]))[0]
+
+
+def job(name, overrides, nproc):
+    """In the current folder. Composing takes longer than training, so it is done once."""
+    here = Path.cwd()
+    found = composed(name, overrides.format(workers=nproc - 1))
+    return replace(found, folder=str(here / name), workdir=str(here))
 
 
 @pytest.fixture(scope="module")
@@ -83,23 +90,18 @@ def runs(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folders[1])
         for name, overrides in (JOBS | GRID).items():
-            assert main(["train", *arguments(name, overrides, 1)]) == (name == "lone")
+            assert run_job(job(name, overrides, 1)).exit_status == (name == "lone")
         for nproc in (2, 3):
             patch.chdir(folders[nproc])
-            chosen = JOBS | (GRID if nproc == 2 else {})
-            jobs = {name: (arguments(name, each, nproc), "none") for name, each in chosen.items()}
-            jobs["stop"] = arguments("stopped", JOBS["noisy"], nproc), "SIGUSR1 5 1"
-            jobs["go on"] = arguments("stopped", JOBS["noisy"], nproc), "none"
-            jobs["by-rank"] = (
-                arguments("by-rank", f"dataset=flow dataset.train.by_rank=true {FLOWING}", nproc),
-                "none",
-            )
-            if nproc == 2:
-                jobs["moved"] = arguments("moved", JOBS["plain"], nproc), "SIGTERM 3 0"
-            else:
+            if nproc == 3:
                 shutil.copytree(folders[2] / "moved", "moved")
-                jobs["moved"] = arguments("moved", JOBS["plain"], nproc), "none"
-            Path("jobs.json").write_text(json.dumps(jobs))
+            chosen = JOBS | (GRID if nproc == 2 else {"moved": JOBS["plain"]})
+            chosen["by-rank"] = f"dataset=flow dataset.train.by_rank=true {FLOWING}"
+            jobs = {name: (job(name, each, nproc), "none") for name, each in chosen.items()}
+            jobs["stop"] = job("stopped", JOBS["noisy"], nproc), "SIGUSR1 5 1"
+            jobs["go on"] = job("stopped", JOBS["noisy"], nproc), "none"
+            jobs.setdefault("moved", (job("moved", JOBS["plain"], nproc), "SIGTERM 3 0"))
+            Path("jobs.json").write_text(json.dumps(jobs, default=vars))
             Process(
                 *STANDALONE, f"--nproc-per-node={nproc}", "-m", "toys.many", "jobs.json"
             ).finish()
@@ -209,10 +211,10 @@ def test_a_signal_to_one_rank_and_a_resume_give_the_unbroken_run(runs, nproc):
     assert_same_run(runs[nproc] / "stopped", runs[nproc] / "noisy")
 
 
-def test_a_run_saved_on_2_ranks_goes_on_with_the_same_records_on_3_and_on_1(runs, cli):
+def test_a_run_saved_on_2_ranks_goes_on_with_the_same_records_on_3_and_on_1(runs):
     step = checkpoint(runs[2] / "moved")["step"]
     shutil.copytree(runs[2] / "moved", "moved")
-    cli("train", *arguments("moved", JOBS["plain"], 1))
+    run_job(job("moved", JOBS["plain"], 1))
     for folder in (runs[3], Path.cwd()):
         assert seen(folder / "moved.seen") == seen(runs[1] / "plain.seen")[step:] != []
         assert [row["step"] for row in rows(folder / "moved")] == list(range(1, 13))

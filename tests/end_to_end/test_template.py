@@ -114,7 +114,7 @@ def test_the_lightning_module_resumes_to_the_bit(monkeypatch):
 
 
 def test_help_and_completion_import_no_torch():
-    code = "import sys; from evenstep.commands.main import main; main(['--help']); print(sys.modules.keys())"
+    code = "import sys, evenstep.commands.main as m; m.main(['--help']); print([*sys.modules])"
     assert "'torch'" not in run(sys.executable, "-c", code)
 
     def complete(line):

@@ -101,8 +101,8 @@ def test_the_language_model_recipe_learns(cli):
         "experiment=metric_learning sampler=triplet ~sampler.k",
         "experiment=fashion_mnist dataset.root={sample}",
         "experiment=cifar10",
-        "experiment=imagenet dataset.root=photos batch_size=4 micro_batch_size=2 augment.size=32 precision=fp32",
-        "experiment=finetune dataset.root=photos model.pretrained=false batch_size=4 augment.size=32",
+        "experiment=imagenet dataset.root=photos {tiny} micro_batch_size=2 precision=fp32",
+        "experiment=finetune dataset.root=photos {tiny} model.pretrained=false",
         *(
             f"augment={name}"
             for name in ("none", "normalize", "cutout", "mixup", "cutmix", "randaugment")
@@ -118,6 +118,7 @@ def test_each_recipe_and_choice_takes_its_steps(cli, overrides):
     class_folders("photos/train")
     class_folders("photos/val", 1, seed=1)
     sample = Path(datasets.__file__).parent / "fashion_sample"
+    overrides = overrides.replace("{tiny}", "batch_size=4 augment.size=32")
     cli("train", *(each.format(sample=sample) for each in overrides.split()), *SMOKE)
     losses = column("run", "train/loss")
     assert len(losses) == 4 and all(map(math.isfinite, losses)) and summary("run")["best"]

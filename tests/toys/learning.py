@@ -23,6 +23,10 @@ class Net(nn.Module):
         return self.head(self.body(inputs[:, 1:]))
 
 
+def linear_on_images(noisy):
+    return nn.Sequential(nn.Flatten(), nn.Linear(784, 10))
+
+
 class Watched(Classification):
     """Writes down what it trains on. A variable makes trouble, so that the config stays alike.
 

@@ -5,18 +5,16 @@ import os
 import sys
 from pathlib import Path
 
-from evenstep.commands.config.composing import compose
-from evenstep.commands.config.request import read_request
+from evenstep.commands.config.job import Job
 from evenstep.commands.running.sitting import sit
 from evenstep.errors import SharedError
 from evenstep.training.ranks import join, torchrun_store
 
 if __name__ == "__main__":
     ranks = join("cpu", torchrun_store())
-    for name, (arguments, trouble) in json.loads(Path(sys.argv[1]).read_text()).items():
+    for name, (fields, trouble) in json.loads(Path(sys.argv[1]).read_text()).items():
         os.environ["TOY_TROUBLE"] = trouble
-        (job,) = compose(read_request(arguments))
         try:
-            sit(job, ranks)
+            sit(Job(**fields), ranks)
         except SharedError as error:
             Path(f"{name}.error").write_text(str(error))

@@ -64,8 +64,9 @@ class RunFolder:
         write_text(self.config, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
 
     def mark_failed(self, error: str) -> None:
-        """For a launcher whose run died without a word."""
-        if (summary := self.read("summary")).get("status") == "running":
+        """For a launcher whose first rank died without a word, or without knowing why."""
+        summary = self.read("summary")
+        if summary.get("status") in ("running", "failed") and not self.is_in_use():
             self.write("summary", summary | {"status": "failed", "error": error})
 
     @contextmanager

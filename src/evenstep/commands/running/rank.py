@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -70,7 +71,7 @@ def run_rank(make_job: Callable[[], "Job"], on_error: Callable[[str], None]) -> 
         return outcome
     except Exception as error:
         if is_lost_peer(error):
-            cause = str(error).partition("\n")[0][-200:]
+            cause = re.sub(r"^\[.*?\] | This is typically.*", "", str(error).partition("\n")[0])
             print(f"Rank {os.environ['RANK']} lost another rank: {cause}", file=sys.stderr)
         elif _is_first_to_fail(store):
             on_error(report(error))
