@@ -1,6 +1,7 @@
 """As a user gets it: built into a wheel, installed elsewhere, and stamped."""
 
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -98,7 +99,6 @@ def test_the_plain_loop_resumes_to_the_bit_and_runs_under_torchrun():
 
 def test_the_lightning_module_resumes_to_the_bit(monkeypatch):
     pytest.importorskip("lightning")
-    import runpy
 
     def fit(length):
         monkeypatch.setattr(sys, "argv", ["example", length])
@@ -107,7 +107,12 @@ def test_the_lightning_module_resumes_to_the_bit(monkeypatch):
 
     whole = fit("20batches")
     shutil.rmtree("lightning_module")
-    fit("10batches")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        steps, cross_entropy = iter(range(15, -1, -1)), torch.nn.functional.cross_entropy
+        patch.setattr(
+            torch.nn.functional, "cross_entropy", lambda *a: 0 / next(steps) + cross_entropy(*a)
+        )
+        fit("20batches")
     resumed = fit("20batches")
     assert resumed["global_step"] == 20
     torch.testing.assert_close(resumed["state_dict"], whole["state_dict"], rtol=0, atol=0)

@@ -68,7 +68,7 @@ def test_the_triplet_loss_takes_each_anchors_hardest_pair():
         distances, alike = (points - points[anchor]).norm(dim=1), labels == labels[anchor]
         expected += max(0, distances[alike].max() - distances[~alike].min() + 0.2)
     loss, anchors = MetricLearning(0.2).loss(torch.nn.Identity(), (points, labels))
-    assert anchors == 6 and loss == pytest.approx(expected, abs=1e-5)
+    assert anchors == 6 and float(loss) == pytest.approx(float(expected), abs=1e-5)
 
 
 def test_recall_at_1_looks_at_the_nearest_other_record():
@@ -100,7 +100,7 @@ def test_the_language_model_recipe_learns(cli):
         "experiment=metric_learning",
         "experiment=metric_learning sampler=triplet ~sampler.k",
         "experiment=fashion_mnist dataset.root={sample}",
-        "experiment=cifar10",
+        "experiment=cifar10 batch_size=8",
         "experiment=imagenet dataset.root=photos {tiny} micro_batch_size=2 precision=fp32",
         "experiment=finetune dataset.root=photos {tiny} model.pretrained=false",
         *(

@@ -83,7 +83,7 @@ class OwnMemory(ImageFiles):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_workers_memory_does_not_grow_with_passes_over_a_million_paths():
     names = Texts(pack(f"some/rather/long/class/folder/image_{n:012}.jpg" for n in range(10**6)))
-    dataset = OwnMemory(Path(), names, np.zeros(10**6, np.int64), ["one"])
+    dataset = OwnMemory(Path(), names, np.zeros(2000, np.int64), ["one"])
     steps = Steps(dataset, 100, "3epochs", sampler=Sequential(2000), workers=1)
     megabytes = [each for sizes, _ in steps for each in sizes.tolist() if each]
     assert len(megabytes) == 12 and megabytes[-1] - megabytes[1] < 25  # a list would add 80

@@ -128,7 +128,8 @@ def _runs_under(folder: Path) -> list[Path]:
 
 
 def _unquoted(value: str) -> str:
-    return value[1:-1] if len(value) > 1 and value[0] == value[-1] in "'\"" else value
+    is_quoted = len(value) > 1 and value[0] == value[-1] in "'\""
+    return value[1:-1].replace("\\" + value[0], value[0]) if is_quoted else value
 
 
 def _order(value: str) -> tuple[float, str]:

@@ -87,6 +87,7 @@ def _open_run(start: dict[str, Any]) -> Any:
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         _say(f"wandb goes on offline: {cause}")
+        wandb.teardown()  # its service still holds the failed run's id
         settings |= {"init_timeout": 60}
         options["mode"] = "offline"
         return wandb.init(**options, settings=wandb.Settings(**settings))

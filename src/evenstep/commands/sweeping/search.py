@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hydra.core.override_parser.types import IntervalSweep, RangeSweep
+from hydra.core.override_parser.types import ChoiceSweep, IntervalSweep, RangeSweep
 
 from evenstep.commands.config.building import target_of
 from evenstep.commands.config.composing import compose
@@ -160,7 +160,7 @@ def _distribution(text: str) -> Any:
             raise UserError(f"{text} is no range to search: {error}") from error
     if isinstance(sweep, RangeSweep) and isinstance(values := sweep.range(), range) and values:
         return kinds.IntDistribution(min(values), max(values), step=abs(values.step))
-    if override.is_sweep_override() and not override.is_glob_choice_sweep():
+    if isinstance(sweep, ChoiceSweep | RangeSweep):
         return kinds.CategoricalDistribution(list(override.sweep_string_iterator()))
     raise UserError(f"{text} cannot be searched. Use interval(a, b), range(a, b) or choice(a, b).")
 

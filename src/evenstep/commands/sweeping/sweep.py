@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from hydra.core.override_parser.types import ChoiceSweep, RangeSweep
+
 from evenstep.commands.config.composing import compose, compose_dry
 from evenstep.commands.config.job import EXIT_STATUS, Job
 from evenstep.commands.config.request import Request, parse
@@ -75,13 +77,13 @@ def conclude(folder: Path, request: Request, statuses: list[str], expected: int)
 
 
 def _with_first_choices(request: Request) -> Request:
-    """One job of the sweep. A range, which only a search can pick from, is left out."""
+    """One job of the sweep. An interval or a glob, which has no first choice yet, is left out."""
     overrides = []
     for text in request.without(*_PLUGINS).overrides:
         override = parse(text)
         if not override.is_sweep_override():
             overrides.append(text)
-        elif not override.is_interval_sweep() and not override.is_glob_choice_sweep():
+        elif isinstance(override.value(), ChoiceSweep | RangeSweep):
             overrides.append(
                 f"{text.partition('=')[0]}={next(iter(override.sweep_string_iterator()))}"
             )
