@@ -11,7 +11,11 @@ import yaml
 
 from support.files import put
 from support.runs import assert_same_run, contents, read_json, summary
-from toys.running import EVENSTEP, HERE, TOY, Process
+from toys.running import EVENSTEP, HERE, TOY, Process, tell_own_gpus
+
+from evenstep.commands.config.composing import compose_dry
+from evenstep.commands.config.request import read_request
+from evenstep.commands.sweeping import slots as module
 
 SWEEP = ("train", "--multirun", *TOY)
 TWELVE = (
@@ -94,21 +98,11 @@ def test_a_new_value_runs_only_the_new_job_and_no_descriptor_leaks(cli):
     assert len(os.listdir("/proc/self/fd")) <= descriptors  # noqa: PTH208
 
 
-def _writes_down_its_gpus(job, variables, results):
-    from evenstep.commands.config.job import Outcome
-
-    results.send(Outcome("finished", error=variables["CUDA_VISIBLE_DEVICES"]))
-
-
 def test_eight_gpus_hold_four_jobs_of_two_ranks_each_on_its_own(monkeypatch):
     """The count of GPUs is pretended, and the jobs only say which they were given."""
-    from evenstep.commands.config.composing import compose_dry
-    from evenstep.commands.config.request import read_request
-    from evenstep.commands.sweeping import slots as module
-
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "a,b,c,d,e,f,g,h")
-    monkeypatch.setattr(module, "_job_process", _writes_down_its_gpus)
+    monkeypatch.setattr(module, "_job_process", tell_own_gpus)
     (job,) = compose_dry(read_request(["launch.nproc=2"]))
     with module.Slots([job] * 5) as slots:
         for _ in range(4):

@@ -7,6 +7,8 @@ import sys
 import time
 from pathlib import Path
 
+from evenstep.commands.config.job import Outcome
+
 HERE = Path(__file__).parent
 TOY = (f"--config-dir={HERE / 'conf'}", "experiment=toy")
 EVENSTEP = (sys.executable, "-m", "evenstep")
@@ -75,3 +77,7 @@ def seen(name):
 
 def records(name):
     return [[int(record) for record, _ in step] for step in seen(name)]
+
+
+def tell_own_gpus(_job, variables, results):
+    results.send(Outcome("finished", error=variables["CUDA_VISIBLE_DEVICES"]))
