@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -46,3 +47,7 @@ def refused(cli):
         return message
 
     return run
+
+
+def pytest_collection_finish():
+    gc.freeze()  # spares each later collection a walk through all that is imported

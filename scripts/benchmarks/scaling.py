@@ -1,7 +1,8 @@
 """What must not grow with the dataset, the step or the number of jobs."""
 
-import shutil
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 import tracemalloc
@@ -107,16 +108,15 @@ def resume(rounds: int) -> None:
 
 def sweep(rounds: int) -> None:
     def seconds(jobs: int) -> float:
-        folder, start = tempfile.mkdtemp(), time.perf_counter()
-        overrides = f"seed=range({jobs})", "schedule.length=1batch", f"hydra.sweep.dir={folder}"
-        command("train", "--multirun", *_ONE_STEP, "launch.slots=1", *overrides)
-        took = time.perf_counter() - start
-        shutil.rmtree(folder)
-        return took
+        with tempfile.TemporaryDirectory() as folder:
+            own = f"seed=range({jobs})", "schedule.length=1batch", f"hydra.sweep.dir={folder}"
+            train = [sys.executable, "-m", "evenstep", "train", "--multirun", "launch.slots=1"]
+            start = time.perf_counter()
+            subprocess.run([*train, *_ONE_STEP, *own], stdout=subprocess.DEVNULL, check=True)
+            return time.perf_counter() - start
 
-    seconds(1)  # starts the process that the jobs fork from
-    each = [seconds(8) / 8 for _ in range(rounds)]
+    each = [(seconds(14) - seconds(2)) / 12 for _ in range(min(rounds, 3))]
     print(
-        f"\nA whole one-step job of a sweep, composed, run and reported: "
+        "\nOne more one-step job in a sweep, composed, checked, run and reported: "
         f"{statistics.median(each):.2f} s ({min(each):.2f} to {max(each):.2f})"
     )

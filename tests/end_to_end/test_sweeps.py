@@ -9,13 +9,12 @@ import pytest
 import torch
 import yaml
 
-from support.files import put
-from support.runs import assert_same_run, contents, read_json, summary
-from toys.running import EVENSTEP, HERE, TOY, Process, tell_own_gpus
-
 from evenstep.commands.config.composing import compose_dry
 from evenstep.commands.config.request import read_request
 from evenstep.commands.sweeping import slots as module
+from support.files import put
+from support.runs import assert_same_run, contents, read_json, summary
+from toys.running import EVENSTEP, HERE, TOY, Process, tell_own_gpus
 
 SWEEP = ("train", "--multirun", *TOY)
 TWELVE = (

@@ -71,7 +71,7 @@ def test_mixup_pairs_the_same_records_in_every_loader(loader):
 
 
 def test_threads_give_the_bits_of_the_plain_path_where_they_decode_at_full_scale():
-    dataset = image_folder(str(class_folders("photos", size=(60, 45))))
+    dataset = image_folder(str(class_folders("photos", size=(60, 145))))
     ours, theirs = load(dataset, ResizedCrop(32), Threads), reference(dataset, ResizedCrop(32))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 

@@ -1,10 +1,13 @@
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from evenstep.keys import derive, root_key, uniform
+
+_BLOCK = 1024  # drawing for so many positions costs little more than drawing for one
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,9 +21,19 @@ class Place:
 
     def uniform(self, purpose: str, count: int) -> NDArray[np.float64]:
         """`count` numbers in [0, 1) for each record, whatever batch it is loaded in."""
-        positions = np.arange(self.positions.start, self.positions.stop)
-        keys = derive(root_key(self.seed, purpose), positions)
-        return uniform(derive(keys[:, None], np.arange(count)))
+        block, first = divmod(self.positions.start, _BLOCK)
+        if (end := first + len(self.positions)) > _BLOCK:
+            return _draws(self.seed, purpose, count, self.positions)
+        whole = range(block * _BLOCK, (block + 1) * _BLOCK)
+        return _remembered_draws(self.seed, purpose, count, whole)[first:end].copy()
+
+
+def _draws(seed: int, purpose: str, count: int, positions: range) -> NDArray[np.float64]:
+    keys = derive(root_key(seed, purpose), np.arange(positions.start, positions.stop))
+    return uniform(derive(keys[:, None], np.arange(count)))
+
+
+_remembered_draws = lru_cache(maxsize=8)(_draws)
 
 
 class Augment:

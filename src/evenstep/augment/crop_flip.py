@@ -10,7 +10,6 @@ from evenstep.augment.base import Augment, Place
 from evenstep.augment.when import When
 from evenstep.errors import UserError, require_at_least
 from evenstep.keys import Ints
-from evenstep.sources.arrays import unit_range
 from evenstep.sources.images import image_tensor, input_of, with_input
 
 _IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
@@ -27,7 +26,7 @@ class Normalize(Augment):
             raise UserError(f"augment.std={std}, but each value must be above zero.")
         self.statistics = {"mean": mean, "std": std}
         self._on_device: list[torch.Tensor] = []
-        self._table: np.ndarray | None = None
+        self._scaling: np.ndarray | None = None
 
     def record(self, item: Any, place: Place) -> Any:
         return with_input(item, image_tensor(input_of(item)))
@@ -36,11 +35,11 @@ class Normalize(Augment):
         images = input_of(batch)
         if images.ndim != 4:  # gathered from arrays, so `record` has not seen them
             images = torch.stack([image_tensor(image) for image in images])
-        images = unit_range(images).float()
+        images = images.float().mul_(1 / 255) if images.dtype == torch.uint8 else images.float()
         if place.training:
             images = self._distort_where_active(images, place)
         mean, std = self.mean_and_std(images.shape[1], images.device)
-        return with_input(batch, (images - mean).div_(std))
+        return with_input(batch, (images - mean).mul_(1 / std))
 
     def mean_and_std(self, channels: int, device: torch.device) -> list[torch.Tensor]:
         if not self._on_device or self._on_device[0].device != device:
@@ -49,13 +48,12 @@ class Normalize(Augment):
             ]
         return self._on_device
 
-    def table(self, channels: int) -> np.ndarray:
-        """What each uint8 value of each channel is normalized to."""
-        if self._table is None:
+    def scaling(self, channels: int) -> np.ndarray:
+        """Each channel's mean and 1/std, for a loader that normalizes as `batch` does."""
+        if self._scaling is None:
             mean, std = self.mean_and_std(channels, torch.device("cpu"))
-            values = unit_range(torch.arange(256, dtype=torch.uint8)).expand(channels, 1, 256)
-            self._table = ((values - mean) / std)[:, 0].numpy()
-        return self._table
+            self._scaling = np.stack([each.flatten().expand(channels) for each in (mean, 1 / std)])
+        return self._scaling
 
     def moves(self, place: Place) -> Ints:
         """For each record, how far its crop lies down and across, and whether it is flipped."""

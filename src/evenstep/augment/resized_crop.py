@@ -27,7 +27,11 @@ class Window(NamedTuple):
 
 
 def resized(image: torch.Tensor, size: int) -> torch.Tensor:
-    return functional.interpolate(image[None], (size, size), mode="bilinear", antialias=True)[0]
+    # In this way an HWC image is seen to be channels-last, which resizes much faster.
+    batch = (
+        image.permute(1, 2, 0)[None].permute(0, 3, 1, 2) if image.stride(0) == 1 else image[None]
+    )
+    return functional.interpolate(batch, (size, size), mode="bilinear", antialias=True)[0]
 
 
 class ResizedCrop(Normalize):

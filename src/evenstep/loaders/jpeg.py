@@ -1,13 +1,17 @@
-"""What the fast decoders need to know of a file before they decode it."""
+"""The fast way through an ordinary JPEG."""
 
 import io
 
+import numpy as np
+import simplejpeg
 from PIL import JpegImagePlugin
 
 from evenstep.sources.decoding import MOST_PIXELS
 
 _START, _END = b"\xff\xd8\xff", b"\xff\xd9"
-_ORIENTATION = 0x0112
+_BASELINE_FRAME = b"\xff\xc0"
+_BEFORE_THE_FRAME = {0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)}  # tables, comments, metadata
+_ORIENTATION, _BLOCK = 0x0112, 16
 
 
 def plain_jpeg_size(content: bytes) -> tuple[int, int] | None:
@@ -24,3 +28,21 @@ def plain_jpeg_size(content: bytes) -> tuple[int, int] | None:
         return None
     width, height = header.size
     return (height, width) if is_plain and height * width <= MOST_PIXELS else None
+
+
+def decode_top(content: bytes, size: tuple[int, int], rows: int, shrink: int) -> np.ndarray:
+    """At least so many rows of a plain JPEG of this size, as HWC at 1/`shrink` of its scale.
+
+    Most of the work is reading the rows in turn. A header that claims fewer makes it stop early.
+    """
+    height, width = min(size[0], rows + _BLOCK), size[1]  # a block leans on the next for colour
+    at = 2
+    while content[at : at + 1] == b"\xff" and content[at + 1] in _BEFORE_THE_FRAME:
+        at += 2 + int.from_bytes(content[at + 2 : at + 4], "big")
+    if content[at : at + 2] == _BASELINE_FRAME:
+        content = b"".join([content[: at + 5], height.to_bytes(2, "big"), content[at + 7 :]])
+    else:
+        height = size[0]
+    least = {"min_height": -(-height // shrink), "min_width": -(-width // shrink)}
+    # Not strict, or the rows that are left over would count as damage.
+    return simplejpeg.decode_jpeg(content, strict=False, **(least if shrink > 1 else {}))

@@ -65,7 +65,7 @@ class Memory:
         labels = widened(as_tensor(self.dataset.targets[records]))  # this checks the bounds too
         moves = augment.moves(feed.place(micro_batch.positions, micro_batch.batch_start))
         out = torch.empty(len(records), *images.shape[1:])
-        gather(images, records, moves, augment.table(images.shape[1]), out.numpy())
+        gather(images, records, moves, augment.scaling(images.shape[1]), out.numpy())
         return feed.deliver([out, labels], micro_batch, augmented=True)
 
     def _gather(self, micro_batch: MicroBatch) -> list[torch.Tensor]:

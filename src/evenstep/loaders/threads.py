@@ -8,14 +8,13 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import simplejpeg
 import torch
 
 from evenstep.augment.resized_crop import ResizedCrop, Window, resized
 from evenstep.errors import UserError, require_at_least
 from evenstep.loaders.decoded_cache import DecodedCache
 from evenstep.loaders.feed import Feed, Loaded, usable_cores
-from evenstep.loaders.jpeg import plain_jpeg_size
+from evenstep.loaders.jpeg import decode_top, plain_jpeg_size
 from evenstep.samplers.stream import MicroBatch
 from evenstep.sources.arrays import ArrayDataset
 from evenstep.sources.decoding import decode
@@ -141,10 +140,9 @@ class Threads:
         size = augment.size_at(feed.place(positions, micro_batch.batch_start))
         shape, on_cpu = (len(records), 3, size, size), feed.device.type == "cpu"
         if on_cpu:  # the device is right here, so the threads normalize too
-            images, table = torch.from_numpy(np.empty(shape, np.float32)), augment.table(3)
+            images = torch.from_numpy(np.empty(shape, np.float32))
         else:
             images = torch.empty(shape, dtype=torch.uint8, pin_memory=True)
-            table = np.tile(np.arange(256, dtype=np.uint8), (3, 1))
         out = images.numpy()
 
         def load(slot: int) -> None:
@@ -153,7 +151,11 @@ class Threads:
                 int(records[slot]), lambda *s: augment.window(*s, place), size
             )
             pixels = resized(torch.from_numpy(crop).permute(2, 0, 1), size).numpy()
-            gather(pixels[None], _FIRST, _MOVES[int(flipped)], table, out[slot : slot + 1])
+            if on_cpu:
+                moves = _MOVES[int(flipped)]
+                gather(pixels[None], _FIRST, moves, augment.scaling(3), out[slot : slot + 1])
+            else:
+                out[slot] = pixels[:, :, ::-1] if flipped else pixels
 
         batch = [images, torch.from_numpy(feed.source.targets[records])]
         tasks = self._submit(micro_batch, pool, load)
@@ -171,9 +173,8 @@ class Threads:
             window = choose(*found)
             # A JPEG decodes faster at 1/2, 1/4 or 1/8, where that leaves the output all its pixels.
             shrink = max(n for n in (1, 2, 4, 8) if n == 1 or min(window[2:4]) >= n * size)
-            height, width = (-(-side // shrink) for side in found) if shrink > 1 else (0, 0)
             with suppress(ValueError):  # damage, on which `decode` has the last word
-                pixels = simplejpeg.decode_jpeg(content, min_height=height, min_width=width)
+                pixels = decode_top(content, found, window.top + window.height, shrink)
                 return _cut(pixels, window, 1 / shrink, 1 / shrink), window.flipped
         pixels = np.asarray(decode(content, self.feed.source.name_of(record)))
         window = choose(*pixels.shape[:2])

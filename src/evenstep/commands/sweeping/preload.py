@@ -1,5 +1,7 @@
 """Imported once by the process that a sweep's jobs fork from, so that no job pays for it."""
 
+import gc
+
 import numpy as np
 import torch
 
@@ -11,4 +13,6 @@ torch.optim.SGD([torch.nn.Parameter(torch.empty(0))]).step()
 
 # So does numba, when it first runs a kernel.
 _image, _zeros = np.zeros((1, 1, 1, 1), np.uint8), np.zeros((1, 3), np.int64)
-gather(_image, _zeros[0], _zeros, np.zeros((1, 1), np.float32), _image.astype(np.float32))
+gather(_image, _zeros[0], _zeros, np.zeros((2, 1), np.float32), _image.astype(np.float32))
+
+gc.freeze()  # or each job's collector would walk, and so copy, all that is imported

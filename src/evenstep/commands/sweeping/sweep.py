@@ -1,5 +1,6 @@
 """A sweep over the grid that Hydra makes of the overrides."""
 
+import gc
 import math
 import shlex
 import sys
@@ -23,6 +24,7 @@ _PLUGINS = ("hydra/launcher", "hydra.launcher")
 
 
 def sweep(request: Request) -> int:
+    gc.freeze()  # composing makes much garbage, and each collection would walk all of torch
     (sample,) = compose_dry(replace(_with_first_choices(request), multirun=False))
     if sample.config.get("search"):
         from evenstep.commands.sweeping.search import search
