@@ -12,6 +12,7 @@ import torch
 
 from evenstep.augment.resized_crop import ResizedCrop, Window, resized
 from evenstep.errors import UserError, require_at_least
+from evenstep.loaders.buffers import Buffers
 from evenstep.loaders.decoded_cache import DecodedCache
 from evenstep.loaders.feed import Feed, Loaded, usable_cores
 from evenstep.loaders.jpeg import decode_top, plain_jpeg_size
@@ -69,6 +70,7 @@ class Threads:
             prefetch,
             cache,
         )
+        self._buffers = Buffers()
         cached = f", from a cache of short side {cache}" if cache else ""
         self.description = f"threads ({self.workers} per rank{cached})"
 
@@ -98,6 +100,7 @@ class Threads:
 
     def close(self) -> None:
         vars(self).pop("_cache", None)
+        self._buffers = Buffers()
 
     @cached_property
     def _cache(self) -> DecodedCache | None:
@@ -140,7 +143,7 @@ class Threads:
         size = augment.size_at(feed.place(positions, micro_batch.batch_start))
         shape, on_cpu = (len(records), 3, size, size), feed.device.type == "cpu"
         if on_cpu:  # the device is right here, so the threads normalize too
-            images = torch.from_numpy(np.empty(shape, np.float32))
+            images = self._buffers.floats(shape)
         else:
             images = torch.empty(shape, dtype=torch.uint8, pin_memory=True)
         out = images.numpy()
