@@ -12,6 +12,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from evenstep import Steps
 from evenstep.augment import CropFlip
+
 from evenstep_lab.datasets import fashion_sample
 from evenstep_lab.models import SmallCNN
 

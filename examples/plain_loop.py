@@ -14,6 +14,7 @@ from torch import nn
 
 from evenstep import Steps
 from evenstep.augment import CropFlip
+
 from evenstep_lab.datasets import fashion_sample
 from evenstep_lab.models import SmallCNN
 

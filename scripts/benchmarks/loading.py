@@ -72,11 +72,11 @@ def epoch_starts(rounds: int) -> Result:
 
     def wait(batches: Iterable[Any], at: int) -> float:
         batches, waits = iter(batches), []
-        for _ in range(8 * steps_an_epoch):
+        for _ in range(6 * steps_an_epoch):
             start = time.perf_counter()
             next(batches)
             waits.append(1000 * (time.perf_counter() - start))
-            time.sleep(0.02)  # a step on a GPU
+            time.sleep(0.06)  # a step on a GPU, slow enough for the workers to keep up
         return statistics.median(waits[steps_an_epoch + at :: steps_an_epoch])
 
     timed = {

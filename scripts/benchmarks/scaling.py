@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
@@ -61,9 +62,8 @@ def samplers(_rounds: int) -> None:
                 is_ours = hasattr(sampler, "records_at")
                 return sampler, sampler.records_at(np.arange(8192)) if is_ours else next(sampler)
 
-            start = time.perf_counter()
-            first_batch()
-            rows.append([name, size, 1000 * (time.perf_counter() - start), *_traced(first_batch)])
+            seconds = statistics.median(timeit.repeat(first_batch, number=1, repeat=3))
+            rows.append([name, size, 1000 * seconds, *_traced(first_batch)])
     print(
         "\n" + aligned(["sampler", "records", "ms to first batch", "MB held", "MB at most"], rows)
     )

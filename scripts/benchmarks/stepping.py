@@ -101,6 +101,7 @@ def _on_each_rank(rounds: int) -> None:
     from evenstep.commands.running.sitting import sit
     from evenstep.tracking.metrics_file import read_rows
     from evenstep.training.ranks import join, torchrun_store
+
     from evenstep_lab.datasets import fashion_sample
     from evenstep_lab.models import SmallCNN
 

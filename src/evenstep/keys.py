@@ -29,10 +29,12 @@ def root_key(seed: int, purpose: str) -> int:
 
 def derive(key: int | Keys, counters: Ints | Keys | range) -> Keys:
     """One independent key for each counter."""
-    mixed = (np.asarray(counters).astype(np.uint64) + np.uint64(1)) * np.uint64(_GAMMA)
+    mixed = np.asarray(counters).astype(np.uint64) * np.uint64(_GAMMA)
     mixed = mixed + np.asarray(key, dtype=np.uint64)
-    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(_FIRST)
-    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(_SECOND)
+    mixed += np.uint64(_GAMMA)
+    for shift, factor in ((30, _FIRST), (27, _SECOND)):
+        mixed ^= mixed >> np.uint64(shift)
+        mixed *= np.uint64(factor)
     return mixed ^ (mixed >> np.uint64(31))
 
 

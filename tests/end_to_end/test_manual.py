@@ -2,11 +2,11 @@
 
 import re
 import shlex
-import sys
 from pathlib import Path
 
 import pytest
-from support.files import cifar, class_folders, put
+
+from support.files import class_folders, put
 from support.runs import ROOT
 from toys.running import TORCHRUN, Process
 
@@ -29,7 +29,9 @@ def shortened(words, number):
     return words + ["--seconds=1"] * (command == "profile")
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name
+)
 def test_every_command_and_example_runs(cli, monkeypatch, page):
     if "optuna" in page.read_text() and page.name == "sweeps.md":
         pytest.importorskip("optuna")

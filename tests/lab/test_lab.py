@@ -10,13 +10,14 @@ import torch
 
 from evenstep import UserError
 from evenstep.augment import Place
+from support.files import cifar, class_folders, put
+from support.runs import column, summary
+
 from evenstep_lab import datasets
 from evenstep_lab.augment import Cutout
 from evenstep_lab.language import CharTransformer
 from evenstep_lab.models import SmallCNN
 from evenstep_lab.tasks import MetricLearning
-from support.files import cifar, class_folders, put
-from support.runs import column, summary
 
 SMOKE = ("debug=smoke", "launch.nproc=1", "hydra.run.dir=run")
 

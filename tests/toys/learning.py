@@ -53,6 +53,12 @@ class Watched(Classification):
         time.sleep(self.pause)
         return super().loss(model, batch)
 
+    def evaluate(self, model, batch):
+        if os.environ.get("TOY_TROUBLE") == f"validation {self.calls}":
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(0.6)
+        return super().evaluate(model, batch)
+
 
 class PerToken:
     def loss(self, model, batch):

@@ -53,6 +53,20 @@ def test_a_run_stopped_at_every_step_ends_as_the_unbroken_one(cli, stop_at, vari
     assert checkpoint("run")["scaler"] == checkpoint("whole")["scaler"] != {}
 
 
+@pytest.mark.parametrize("step", [0, 9, 12])
+def test_a_signal_does_not_wait_for_a_long_validation_which_the_resume_does_again(
+    cli, monkeypatch, step
+):
+    overrides = (*FULL, "schedule.validate_first=true")
+    cli("train", *overrides, "hydra.run.dir=whole")
+    monkeypatch.setenv("TOY_TROUBLE", f"validation {step}")
+    cli("train", *overrides, "hydra.run.dir=run", status=75)
+    assert checkpoint("run")["step"] == step and step not in column("run", "step")
+    monkeypatch.delenv("TOY_TROUBLE")
+    cli("resume", "run")
+    assert_same_run("run", "whole")
+
+
 def test_rows_after_the_checkpoint_are_not_doubled_by_a_crash(cli, monkeypatch):
     cli("train", *TOY, "hydra.run.dir=whole")
     monkeypatch.setenv("TOY_TROUBLE", "raise 8 0")

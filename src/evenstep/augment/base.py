@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -7,7 +8,7 @@ from numpy.typing import NDArray
 
 from evenstep.keys import derive, root_key, uniform
 
-_BLOCK = 1024  # drawing for so many positions costs little more than drawing for one
+_BLOCK = 2048  # drawing for so many positions costs little more than drawing for one
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,19 +22,25 @@ class Place:
 
     def uniform(self, purpose: str, count: int) -> NDArray[np.float64]:
         """`count` numbers in [0, 1) for each record, whatever batch it is loaded in."""
-        block, first = divmod(self.positions.start, _BLOCK)
-        if (end := first + len(self.positions)) > _BLOCK:
-            return _draws(self.seed, purpose, count, self.positions)
-        whole = range(block * _BLOCK, (block + 1) * _BLOCK)
-        return _remembered_draws(self.seed, purpose, count, whole)[first:end].copy()
+        return by_position(draws, self.positions, self.seed, purpose, count)
 
 
-def _draws(seed: int, purpose: str, count: int, positions: range) -> NDArray[np.float64]:
+def draws(positions: range, seed: int, purpose: str, count: int) -> NDArray[np.float64]:
     keys = derive(root_key(seed, purpose), np.arange(positions.start, positions.stop))
     return uniform(derive(keys[:, None], np.arange(count)))
 
 
-_remembered_draws = lru_cache(maxsize=8)(_draws)
+def by_position(rows_at: Callable[..., Any], positions: range, *arguments: Any) -> NDArray[Any]:
+    """Calls a pure function that has a row for each position, for a block of them at a time."""
+    block, first = divmod(positions.start, _BLOCK)
+    if (end := first + len(positions)) > _BLOCK:
+        return rows_at(positions, *arguments)
+    return _block(rows_at, block, *arguments)[first:end].copy()
+
+
+@lru_cache(maxsize=8)
+def _block(rows_at: Callable[..., Any], block: int, *arguments: Any) -> NDArray[Any]:
+    return rows_at(range(block * _BLOCK, (block + 1) * _BLOCK), *arguments)
 
 
 class Augment:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from evenstep.augment.base import Augment, Place
+from evenstep.augment.base import Augment, Place, by_position, draws
 from evenstep.augment.when import When
 from evenstep.errors import UserError, require_at_least
 from evenstep.keys import Ints
@@ -102,9 +102,7 @@ class CropFlip(Normalize):
     def moves(self, place: Place) -> Ints:
         if not place.training:
             return super().moves(place)
-        draws = place.uniform("crop_flip", 3)
-        moves = (draws * (2 * self.padding + 1)).astype(np.int64) - self.padding
-        moves[:, 2] = (draws[:, 2] < 0.5) & self.flip
+        moves = by_position(_moves, place.positions, place.seed, self.padding, self.flip)
         active = None if self.when is None else self.when.active(place)
         return moves if active is None else moves * active[:, None]
 
@@ -116,3 +114,10 @@ class CropFlip(Normalize):
         windows = padded.unfold(2, height, 1).unfold(3, width, 1)
         crops = windows[torch.arange(count, device=images.device), :, top, left]
         return torch.where(flipped.bool().view(-1, 1, 1, 1), crops.flip(3), crops)
+
+
+def _moves(positions: range, seed: int, padding: int, flip: bool) -> Ints:
+    numbers = draws(positions, seed, "crop_flip", 3)
+    moves = (numbers * (2 * padding + 1)).astype(np.int64) - padding
+    moves[:, 2] = (numbers[:, 2] < 0.5) & flip
+    return moves

@@ -109,12 +109,14 @@ class Feed:
 
         `augmented` says that the loader has done the work of `image_augment` itself.
         """
-        place = self.place(micro_batch.positions, micro_batch.batch_start)
         if self.device.type != "cpu":
             batch = to_device(batch, self.device)
-        if not augmented:
-            return micro_batch, self.augment.batch(batch, place)
-        return micro_batch, self.augment.mix(batch, place) if type(self.augment) is Mix else batch
+        if augmented and type(self.augment) is not Mix:
+            return micro_batch, batch
+        finish = self.augment.mix if augmented else self.augment.batch  # type: ignore[attr-defined]
+        return micro_batch, finish(
+            batch, self.place(micro_batch.positions, micro_batch.batch_start)
+        )
 
     def blame(self, record: int, error: Exception) -> Exception:
         name = f"{'training' if self.training else 'validation'} record {record}"

@@ -39,6 +39,8 @@ class Pace:
         seconds = max(now - self._mark, 1e-9)
         records = self.ruler.records_after(step) - self.ruler.records_after(self._step)
         self._mark, self._step = now, step
+        if records == 0:  # resumed in the middle of this step's validation
+            return {}
         self.trained += seconds
         self.waited += seconds_waited
         wait = min(seconds_waited / seconds, 1.0)

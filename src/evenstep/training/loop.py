@@ -2,35 +2,47 @@
 
 from evenstep.tracking.run_folder import Status
 from evenstep.training.run import Run
+from evenstep.training.validation import CutShort
 
 
 def train(run: Run) -> Status:
     """Trains from `run.step` until the plan ends, patience runs out, or somebody says stop."""
-    plan, learner, batches, best, stop = run.plan, run.learner, run.batches, run.best, run.stop
-    if run.step == 0 and plan.validates_first and run.validation is not None:
-        run.tracker.log(0, run.validation.score(learner.scored_models()))
-
-    batches.start(run.step)
-    for step in plan.steps(run.step):
-        if best.out_of_patience:
-            break
-        records = len(plan.ruler.positions(step))
-        learner.update(step, batches, batches.count(records), records, run.curve(step))
-        run.step = step
-        run.tracker.advance(step)
-
-        scores = run.validate() if plan.validation.fires_at(step) else {}
-        improved = bool(scores) and best.consider(step, scores)
-        ends = step == plan.total_steps or best.out_of_patience
-        if ends or plan.log.fires_at(step):
-            run.tracker.log(step, run.training_metrics() | scores)
-        elif scores:
-            run.tracker.log(step, scores)
-
-        stop.vote(step, now=bool(scores))
-        is_due = ends or stop.agreed or stop.save_is_due or plan.checkpoint.fires_at(step)
-        if improved or is_due:
-            run.save(as_best=improved, as_last=is_due)
-        if stop.agreed and not ends:
+    plan, learner, batches = run.plan, run.learner, run.batches
+    try:
+        if run.step == 0 and plan.validates_first and (scores := run.validate()):
+            run.tracker.log(0, scores)
+        if run.owes_validation and not after_step(run):
             return "interrupted"
+
+        batches.start(run.step)
+        for step in plan.steps(run.step):
+            if run.best.out_of_patience:
+                break
+            records = len(plan.ruler.positions(step))
+            learner.update(step, batches, batches.count(records), records, run.curve(step))
+            run.step = step
+            if not after_step(run):
+                return "interrupted"
+    except CutShort:  # told to stop during a validation, which the resume then does again
+        run.save()
+        return "interrupted"
     return "finished"
+
+
+def after_step(run: Run) -> bool:
+    """Validates, logs and saves as the plan says. False if the run is to stop short here."""
+    plan, step, best, stop = run.plan, run.step, run.best, run.stop
+    run.tracker.advance(step)
+    scores = run.validate() if run.owes_validation or plan.validation.fires_at(step) else {}
+    improved = bool(scores) and best.consider(step, scores)
+    ends = step == plan.total_steps or best.out_of_patience
+    if ends or plan.log.fires_at(step):
+        run.tracker.log(step, run.training_metrics() | scores)
+    elif scores:
+        run.tracker.log(step, scores)
+
+    stop.vote(step, now=bool(scores))
+    is_due = ends or stop.agreed or stop.save_is_due or plan.checkpoint.fires_at(step)
+    if improved or is_due:
+        run.save(as_best=improved, as_last=is_due)
+    return ends or not stop.agreed

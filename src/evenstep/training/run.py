@@ -30,6 +30,7 @@ class Run:
     stop: Stop
     fingerprint: dict[str, Any]  # of what defines the stream
     step: int = 0
+    owes_validation: bool = False
 
     def training_metrics(self) -> dict[str, float]:
         metrics = {"train/loss": self.learner.losses.take_mean(), "lr": self.learner.lr}
@@ -39,8 +40,11 @@ class Run:
         if self.validation is None:
             return {}
         self.learner.losses.settle()
+        self.owes_validation = True
         with self.tracker.pace.paused():
-            return self.validation.score(self.learner.scored_models())
+            scores = self.validation.score(self.learner.scored_models(), self.stop.is_wanted)
+        self.owes_validation = False
+        return scores
 
     def save(self, as_best: bool = False, as_last: bool = True) -> None:
         ranks = self.learner.ranks
@@ -68,13 +72,14 @@ class Run:
             "position": self.plan.ruler.positions(self.step + 1).start,
             "stream": self.fingerprint,
             "bookmark": bookmark,
+            "owes_validation": self.owes_validation,
             "best": self.best.state_dict(),
             "tracker": self.tracker.state_dict(),
             **self.learner.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.step = state["step"]
+        self.step, self.owes_validation = state["step"], state["owes_validation"]
         self.learner.load_state_dict(state)
         self.best.load_state_dict(state["best"])
         self.tracker.load_state_dict(state["tracker"])

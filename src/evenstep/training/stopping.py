@@ -34,12 +34,16 @@ class Stop:
         with handling(STOP_SIGNALS, self._on_signal):
             yield
 
+    def is_wanted(self) -> bool:
+        """By this rank."""
+        return self.asked.is_set() or (self.deadline is not None and time.time() >= self.deadline)
+
     def vote(self, step: int, now: bool = False) -> None:
         """Sets `agreed` and `save_is_due`, at the same step on every rank."""
         if step < self._next_vote and not now:
             return
         clock = time.monotonic()
-        stop = self.asked.is_set() or (self.deadline is not None and time.time() >= self.deadline)
+        stop = self.is_wanted()
         save = clock - self._save_time >= (self.save_every_seconds or float("inf"))
         if self.ranks.world_size == 1:
             self.agreed, self.save_is_due = stop, save

@@ -1,5 +1,6 @@
 """Exact validation: every record once, over any number of ranks."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -17,6 +18,12 @@ from evenstep.training.task import Task, summed_loss
 
 Outputs = dict[str, torch.Tensor]
 
+_SECONDS_BETWEEN_VOTES = 0.5
+
+
+class CutShort(Exception):
+    """Raised on every rank, when one of them wants to stop."""
+
 
 @dataclass(frozen=True)
 class Validation:
@@ -26,9 +33,11 @@ class Validation:
     ranks: Ranks
     split: str = "val"
 
-    def score(self, models: Mapping[str, nn.Module]) -> dict[str, float]:
+    def score(
+        self, models: Mapping[str, nn.Module], wants_to_stop: Callable[[], bool] = bool
+    ) -> dict[str, float]:
         """The metrics of each model, under its prefix. The same on every rank."""
-        records, gathered = self.gather(models, self._evaluate)
+        records, gathered = self.gather(models, self._evaluate, wants_to_stop)
         metrics: dict[str, float] = {}
         with self.ranks.together():
             if self.ranks.is_first:
@@ -38,20 +47,30 @@ class Validation:
         return self.ranks.broadcast({**metrics, f"{self.split}/records": records})
 
     def gather(
-        self, models: Mapping[str, nn.Module], function: Callable[[nn.Module, Any], Any]
+        self,
+        models: Mapping[str, nn.Module],
+        function: Callable[[nn.Module, Any], Any],
+        wants_to_stop: Callable[[], bool] = bool,
     ) -> tuple[int, dict[str, Outputs]]:
         """The record count, and what `function` returns: numbers summed, rows in record order."""
         modes = {module: module.training for model in models.values() for module in model.modules()}
         for model in models.values():
             model.eval()
-        records, results = 0, []
-        with self.ranks.together(), torch.no_grad(), self.options.autocast(self.ranks.device):
-            for micro_batch, batch in self.batches():
-                start = micro_batch.positions.start
-                records += len(micro_batch.positions)
-                for prefix, model in models.items():
-                    seed_globals(self.options.seed, "validation", start, self.ranks.device)
-                    results.append((start, prefix, self._on_host(function(model, batch))))
+        records, results, batches, unfinished = 0, [], self.batches(), True
+        while unfinished:
+            vote_at, has_more = time.monotonic() + _SECONDS_BETWEEN_VOTES, False
+            with self.ranks.together(), torch.no_grad(), self.options.autocast(self.ranks.device):
+                for micro_batch, batch in batches:
+                    start = micro_batch.positions.start
+                    records += len(micro_batch.positions)
+                    for prefix, model in models.items():
+                        seed_globals(self.options.seed, "validation", start, self.ranks.device)
+                        results.append((start, prefix, self._on_host(function(model, batch))))
+                    if has_more := time.monotonic() > vote_at:
+                        break
+            unfinished, stop = map(bool, self.ranks.maximum([has_more, wants_to_stop()]))
+            if unfinished and stop:
+                raise CutShort
         for module, training in modes.items():
             module.training = training
 

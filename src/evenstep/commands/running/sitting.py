@@ -51,7 +51,7 @@ class _Sitting:
         earlier = self._claim_folder()
         if earlier.finished is not None:
             if self.ranks.is_first:
-                print(f"This run has finished already. {self._result(earlier.finished)}")
+                print(f"This run has finished already.{self._result(earlier.finished)}")
             return Outcome("finished", objective_of(earlier.finished))
         if self.experiment.settings.deterministic:
             self._be_deterministic()
@@ -192,7 +192,7 @@ class _Sitting:
             self.console.say(f"Saved and stopped at step {run.step}. To go on: {resume}")
         else:
             early = " (best.patience ran out)" * (run.step < run.plan.total_steps)
-            self.console.say(f"Finished at step {run.step}{early}. {self._result(summary)}")
+            self.console.say(f"Finished at step {run.step}{early}.{self._result(summary)}")
         return Outcome(status, self.ranks.broadcast(objective_of(summary)))
 
     def _explained(self, error: Exception) -> Exception:
@@ -219,7 +219,7 @@ class _Sitting:
         return summary
 
     def _result(self, summary: dict[str, Any]) -> str:
-        lines = [scores_text(summary["last"])]
+        lines = [f" {scores_text(summary['last'])}".rstrip()]
         if (best := summary["best"]) and best["step"] != summary["step"]:
             lines.append(
                 f"Best: {best['metric']} {best[best['metric']]:.4f}, at step {best['step']}"

@@ -1,6 +1,7 @@
 """Imported once by the process that a sweep's jobs fork from, so that no job pays for it."""
 
 import gc
+import os
 
 import numpy as np
 import torch
@@ -8,8 +9,11 @@ import torch
 import evenstep.commands.sweeping.slots  # noqa: F401
 from evenstep.loaders.kernel import gather
 
-# An optimizer imports torch's compiler when it is first used, which takes seconds.
-torch.optim.SGD([torch.nn.Parameter(torch.empty(0))]).step()
+# Nothing here may start CUDA, or no forked job could use it. This makes asking about it safe.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+
+# The first optimizer imports torch's compiler, which takes seconds.
+torch.optim.SGD([torch.nn.Parameter(torch.empty(0))])
 
 # So does numba, when it first runs a kernel.
 _image, _zeros = np.zeros((1, 1, 1, 1), np.uint8), np.zeros((1, 3), np.int64)
