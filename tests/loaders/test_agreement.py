@@ -157,6 +157,12 @@ def test_an_empty_or_truncated_file_is_named_in_every_loader(loader, kept):
     assert loader is not Threads or threading.active_count() <= threads
 
 
+def test_a_batch_that_is_kept_through_a_view_is_not_written_over():
+    steps = Steps(arrays(), 5, "2epochs", augment=CropFlip())
+    kept = [(images[1:, 0], images[1:, 0].clone()) for images, _ in steps]
+    assert all(torch.equal(view, copy) for view, copy in kept)
+
+
 def test_the_cache_is_built_once_and_again_when_a_photo_changes(monkeypatch):
     monkeypatch.setenv("EVENSTEP_CACHE", "cache")
     class_folders("photos")

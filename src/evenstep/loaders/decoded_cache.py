@@ -64,7 +64,7 @@ class DecodedCache:
     def _build(self) -> None:
         count = len(self.dataset)
         rows = np.empty((count, 5), "<i8")
-        bar = tqdm(desc="Filling loader.cache", total=count, unit=" photos", delay=1, leave=False)
+        bar = tqdm(desc="Filling loader.cache", total=count, unit=" photos", delay=1)
         with replacing(self.path) as file, ThreadPoolExecutor(usable_cores()) as pool, bar:
             for start in range(0, count, 256):
                 records = range(start, min(start + 256, count))

@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 from evenstep.augment import CropFlip, Normalize
 from evenstep.errors import UserError
 from evenstep.keys import Ints
+from evenstep.loaders.buffers import Buffers
 from evenstep.loaders.feed import Feed, Loaded
 from evenstep.samplers.stream import MicroBatch
 from evenstep.sources.arrays import ArrayDataset, as_tensor, unit_range, widened
@@ -37,6 +38,7 @@ class Memory:
                 f"loader=memory gathers from arrays, but {reason}.\nUse loader=workers."
             )
         self.feed, self.dataset = feed, feed.source
+        self._buffers = Buffers()
         pace = "a record" if feed.augment.per_record else "a batch"
         self.description = f"memory ({pace} at a time, no workers)"
 
@@ -64,7 +66,7 @@ class Memory:
         records = feed.in_source(micro_batch.records)
         labels = widened(as_tensor(self.dataset.targets[records]))  # this checks the bounds too
         moves = augment.moves(feed.place(micro_batch.positions, micro_batch.batch_start))
-        out = torch.empty(len(records), *images.shape[1:])
+        out = self._buffers.floats((len(records), *images.shape[1:]))
         gather(images, records, moves, augment.scaling(images.shape[1]), out.numpy())
         return feed.deliver([out, labels], micro_batch, augmented=True)
 
