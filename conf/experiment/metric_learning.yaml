@@ -4,9 +4,6 @@ defaults:
   - override /sampler: pk
   - override /task: metric_learning
   - override /optimizer: adamw
-batch_size: 24
-sampler:
-  k: 4
 model:
   num_classes: 64  # the embedding's size
 augment:

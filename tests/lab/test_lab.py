@@ -99,7 +99,7 @@ def test_the_language_model_recipe_learns(cli):
     "overrides",
     [
         "experiment=metric_learning",
-        "experiment=metric_learning sampler=triplet ~sampler.k",
+        "experiment=metric_learning sampler=triplet",
         "experiment=fashion_mnist dataset.root={sample}",
         "experiment=cifar10 batch_size=8",
         "experiment=imagenet dataset.root=photos {tiny} micro_batch_size=2 precision=fp32",

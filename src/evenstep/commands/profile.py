@@ -6,6 +6,7 @@ import json
 import statistics
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, redirect_stdout
 from dataclasses import replace
@@ -34,6 +35,7 @@ _KINDS: dict[str, Callable[..., Loader]] = {
 
 def profile(options: argparse.Namespace, arguments: list[str]) -> int:
     require_at_least("--seconds", options.seconds, 1)
+    warnings.filterwarnings("ignore", "This DataLoader will create")  # more than the cores is a try
     for experiment in experiments(arguments):
         print(f"Measuring for about {options.seconds:g} seconds.", file=sys.stderr)
         with redirect_stdout(sys.stderr):

@@ -45,6 +45,7 @@ class _Sitting:
         self.experiment = Experiment(job, ranks)
         self.checkpoints = Checkpoints(self.folder.path, self.experiment.settings.checkpoint.keep)
         self.console = Console(self.folder.log if ranks.is_first else None, job.live)
+        self.inherited: dict[str, Any] | None = None  # from a parent's checkpoint
         cleanup.callback(self.experiment.close)
 
     def run(self) -> Outcome:
@@ -87,7 +88,6 @@ class _Sitting:
 
     def _prepare(self, earlier: Earlier) -> dict[str, Any]:
         experiment, ranks = self.experiment, self.ranks
-        self.inherited = None
         # One rank on each node downloads and indexes, and the rest find it done.
         for first in (True, False):
             with ranks.together():
