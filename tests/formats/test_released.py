@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.runs import column, read_json, summary
 
 from evenstep import Steps
+from support.runs import column, read_json, summary
 
 STORED = Path(__file__).parent / "format_1"
 EXPECTED = read_json(STORED / "expected.json")
