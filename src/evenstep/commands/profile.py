@@ -62,7 +62,8 @@ class _Profiler:
         with closing(self._batches(current())) as batches:
             ready = list(itertools.islice(batches, len(self.sizes)))
         self._train(iter(ready))  # the first step sets the optimizer up, and compiles
-        models, boths = [], []
+        models: list[float] = []
+        boths = []
         while len(models) < _ROUNDS and (not models or time.monotonic() < ends - seconds / 2):
             # In turns, so that a machine that speeds up or slows down favours neither.
             models.append(self._rate(lambda: self._train(iter(ready)), seconds / 16))
@@ -92,13 +93,13 @@ class _Profiler:
 
     def _candidates(self) -> dict[str, Loader]:
         cores = max(1, usable_cores() // self.experiment.world_size)
-        counts = {
+        counts: dict[str, set[Any]] = {
             "memory": {None},
             "workers": {0, max(1, cores // 2), cores, min(4 * cores, max(cores, 8))},
         }
         found = {}
         for kind, make in _KINDS.items():
-            for workers in sorted(counts.get(kind, {max(1, cores // 2), cores})):  # type: ignore[type-var]
+            for workers in sorted(counts.get(kind, {max(1, cores // 2), cores})):
                 name = f"loader={kind}" + ("" if workers is None else f" loader.workers={workers}")
                 try:
                     found[name] = make(self.experiment.feed, workers=workers)

@@ -51,7 +51,7 @@ def _show(experiment: Experiment, step: int, out: Path) -> None:
         print("The records are not images, so there is no picture.")
         return
     try:
-        draw_grid(pictures, [f"{row[2]} {row[3]}" for row in rows], out)
+        draw_grid(pictures, [f"{row[2]}: {row[3]}".rstrip(": ") for row in rows], out)
     except OSError as error:
         raise UserError(f"--out {out} cannot be written: {error.strerror}.") from error
     some = f"the first {MOST_IMAGES} records" if len(pictures) > MOST_IMAGES else "them"

@@ -29,6 +29,7 @@ class _Running:
     process: Any
     results: Connection
     gpus: list[str]
+    number: int
 
 
 class Slots:
@@ -87,7 +88,7 @@ class Slots:
         process = self._context.Process(target=_job_process, args=arguments)
         process.start()
         theirs.close()
-        self._running.append(_Running(job, process, ours, gpus))
+        self._running.append(_Running(job, process, ours, gpus, number))
         if self.stopped:  # the signal came while it was starting
             self._signal_jobs(signal.SIGTERM)
 
@@ -106,7 +107,7 @@ class Slots:
         score = "" if outcome.objective is None else f": {outcome.objective:.4f}"
         cause = f": {outcome.error.splitlines()[0]}" if outcome.error else ""
         print(
-            f"[{len(self.outcomes)}/{self.total}] {outcome.status:<9} {job.name}{score}{cause}",
+            f"[{running.number}/{self.total}] {outcome.status:<9} {job.name}{score}{cause}",
             flush=True,
         )
         return job, outcome
