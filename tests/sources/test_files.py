@@ -119,6 +119,8 @@ def test_an_ambiguous_manifest_is_refused_with_the_cause(content, cause):
         ("weights", "0.5\n0\n1.5"),
         ("weights", "\ufeffWeight\r\n0,5\r\n0\r\n1,5\r\n\r\n"),
         ("weights", "path;weight\neel\\0.jpg;1,5\ncat\\0.jpg;0,5\ndog\\0.jpg;0\n"),
+        ("weights", "weight;note\n1,000.5;\n0;\n3 001,5;"),
+        ("weights", "1.000,5\n0\n3001.5"),
         ("class_weights", "Class\tWeight\neel\t3\ndog\t0\n"),
     ],
 )

@@ -15,6 +15,10 @@ _DELIMITERS = ",;\t|"
 _ROWS_BEFORE_HEADER = 20
 # "1,000" is one in much of the world, and a thousand in the rest.
 _AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+# Thousands that are plainly so: 1,200.5 and 1.200,5 and 1 200.
+_GROUPED = re.compile(
+    r"\d{1,3}(?:(?:(,)\d{3})+\.\d+|(?:(\.)\d{3})+,\d+|(?:([ '])\d{3})+(?:[.,]\d+)?)"
+)
 
 Cells = dict[str, str]
 
@@ -75,6 +79,9 @@ def read_number(text: str, place: str) -> float:
 
 
 def parse_number(text: str) -> float | None:
+    text = unicodedata.normalize("NFKC", text)
+    if grouped := _GROUPED.fullmatch(text):
+        text = text.replace(grouped[1] or grouped[2] or grouped[3], "")
     try:
         return float(text.replace(",", "."))
     except ValueError:

@@ -110,6 +110,8 @@ def _read(file: str, key_column: str) -> Any:
     by_name: dict[str, float] = {}
     for place, cells in read_table(path, _COLUMNS, ("weight",), without_header):
         column.append(weight := read_number(cells["weight"], place))
+        if cells.get(key_column) == "":
+            raise UserError(f"{place} has no {key_column}.")
         if (
             key_column in cells
             and by_name.setdefault(canonical(cells[key_column]), weight) != weight
