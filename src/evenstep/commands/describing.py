@@ -158,7 +158,7 @@ def _text(plan: dict[str, Any], peak_lr: float) -> str:
         "epoch": f"{epoch:,} records ({plan['schedule']}, last_batch={plan['last_batch']})"
         if epoch
         else "none (by_batches)",
-        "length": f"{plan['length']}: {total:,} step{'s' * (total > 1)}, {plan['total_records']:,} records",
+        "length": f"{plan['length']}: {total:,} steps, {plan['total_records']:,} records",
         "batch": f"{plan['batch_size']:,} records: {' or '.join(shares)} per rank, "
         f"on {plan['world_size']} {plan['device']} rank(s)",
         "lr": f"peaks at {peak_lr:g}{warmup}",
