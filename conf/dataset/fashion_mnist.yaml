@@ -1,6 +1,6 @@
 # All of Fashion-MNIST: downloaded to `root`, or read from the four idx files in it.
 defaults:
-  - override /augment@_global_.augment: crop_flip
+  - override /augment@_global_.augment: nudge_flip
 root: data
 download: true
 train:

@@ -5,8 +5,6 @@ defaults:
 batch_size: 64
 dataset:
   val_fraction: 0.05
-augment:
-  padding: 1
 model:
   width: 24
 task:

@@ -6,7 +6,5 @@ defaults:
   - override /optimizer: adamw
 model:
   num_classes: 64  # the embedding's size
-augment:
-  padding: 1
 schedule:
   length: 8epochs
