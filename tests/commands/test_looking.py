@@ -28,7 +28,7 @@ def test_show_draws_the_images_in_their_own_colours(cli, refused):
     assert "photos/red/" in cli("show", *PHOTOS, "--step", 2).out
     red, green, blue = Image.open("step-2.png").getpixel((60, 60))
     assert red > 115 and max(green, blue) < 140
-    assert "steps 1 to 12" in refused("show", *PHOTOS, "--step", 13)
+    assert "steps 1 to 10" in refused("show", *PHOTOS, "--step", 11)
 
 
 def test_check_counts_classes_and_names_unreadable_and_leaked_files(cli):
