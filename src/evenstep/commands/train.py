@@ -4,9 +4,7 @@ import argparse
 import os
 import shlex
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 from evenstep.commands.config.composing import compose
 from evenstep.commands.config.job import Job
@@ -71,7 +69,6 @@ def _checked(job: Job, world_size: int | None = None) -> Job:
         if check_job(job, world_size).search is not None and job.sweep is None:
             print("Note: This is one run. To search over search.space, add --multirun.")
     except UserError:
-        with suppress(OSError):
-            Path(job.folder).rmdir()  # which Hydra has made, and only if it is empty
+        job.remove_folder_if_empty()
         raise
     return job

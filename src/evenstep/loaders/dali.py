@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from evenstep.augment import CropFlip, Normalize, ResizedCrop
-from evenstep.errors import UserError, missing_extra, require_at_least
-from evenstep.loaders.feed import Feed, Loaded
+from evenstep.errors import UserError, missing_extra
+from evenstep.loaders.feed import Feed, Loaded, check_counts
 from evenstep.loaders.jpeg import plain_jpeg_size
 from evenstep.loaders.threads import default_threads
 from evenstep.samplers.stream import MicroBatch
@@ -35,8 +35,7 @@ class Dali:
                 "or normalize, or mixup on top of one.\nUse loader=workers."
             )
         workers = default_threads(local_ranks) if workers is None else workers
-        require_at_least("loader.workers", workers, 0)
-        require_at_least("loader.prefetch", prefetch, 1)
+        check_counts(workers, prefetch)
         self.feed, self.workers, self.prefetch = feed, max(workers, 1), prefetch
         self.augment: Any = feed.image_augment
         self.resizes = type(self.augment) is ResizedCrop

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import default_collate
 
 from evenstep.augment import Augment, Mix, Place
-from evenstep.errors import UserError
+from evenstep.errors import UserError, require_at_least
 from evenstep.keys import Ints, seed_globals
 from evenstep.loaders.containers import to_device
 from evenstep.samplers.stream import MicroBatch
@@ -40,6 +40,11 @@ def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def check_counts(workers: int, prefetch: int) -> None:
+    require_at_least("loader.workers", workers, 0)
+    require_at_least("loader.prefetch", prefetch, 1)
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ import torch
 from torch.utils.data import IterableDataset
 from tqdm import tqdm
 
-from evenstep.errors import UserError, require_at_least
+from evenstep.errors import UserError
 from evenstep.loaders.containers import map_leaves, map_tensors
-from evenstep.loaders.feed import Feed, Loaded
+from evenstep.loaders.feed import Feed, Loaded, check_counts
 from evenstep.loaders.worker_process import Failure, data_loader
 from evenstep.loaders.workers import default_workers
 from evenstep.samplers.stream import ENDLESS, MicroBatch
@@ -24,8 +24,7 @@ class Streaming:
         self, feed: Feed, local_ranks: int = 1, workers: int | None = None, prefetch: int = 2
     ) -> None:
         workers = max(1, default_workers(local_ranks)) if workers is None else workers
-        require_at_least("loader.workers", workers, 0)
-        require_at_least("loader.prefetch", prefetch, 1)
+        check_counts(workers, prefetch)
         self.feed, self.prefetch = feed, prefetch
         self.lanes = Lanes(feed.dataset, feed.seed, feed.shuffle_buffer if feed.training else None)
         self.workers = min(workers, self.lanes.count)

@@ -14,7 +14,7 @@ from evenstep.augment.resized_crop import ResizedCrop, Window, resized
 from evenstep.errors import UserError, require_at_least
 from evenstep.loaders.buffers import Buffers
 from evenstep.loaders.decoded_cache import DecodedCache
-from evenstep.loaders.feed import Feed, Loaded, usable_cores
+from evenstep.loaders.feed import Feed, Loaded, check_counts, usable_cores
 from evenstep.loaders.jpeg import decode_top, plain_jpeg_size
 from evenstep.samplers.stream import MicroBatch
 from evenstep.sources.arrays import ArrayDataset
@@ -56,8 +56,7 @@ class Threads:
                 f"random draws of a {type(feed.source).__name__}.\nUse loader=workers."
             )
         workers = default_threads(local_ranks) if workers is None else workers
-        require_at_least("loader.workers", workers, 0)
-        require_at_least("loader.prefetch", prefetch, 1)
+        check_counts(workers, prefetch)
         if cache is not None:
             require_at_least("loader.cache", cache, 8)
             if not crops_photos(feed):

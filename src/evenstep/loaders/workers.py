@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from evenstep.errors import UserError, require_at_least
+from evenstep.errors import UserError
 from evenstep.loaders.containers import map_tensors
-from evenstep.loaders.feed import Feed, Loaded, is_out_of_shared_memory, usable_cores
+from evenstep.loaders.feed import Feed, Loaded, check_counts, is_out_of_shared_memory, usable_cores
 from evenstep.loaders.worker_process import SHARED_MEMORY_ADVICE, Failure, data_loader
 from evenstep.samplers.stream import MicroBatch
 
@@ -25,8 +25,7 @@ class Workers:
         self, feed: Feed, local_ranks: int = 1, workers: int | None = None, prefetch: int = 2
     ) -> None:
         workers = default_workers(local_ranks) if workers is None else workers
-        require_at_least("loader.workers", workers, 0)
-        require_at_least("loader.prefetch", prefetch, 1)
+        check_counts(workers, prefetch)
         self.description = f"workers ({workers} per rank)"
         self.feed, self.workers, self.prefetch = feed, workers, prefetch
         self._requests = _Requests()

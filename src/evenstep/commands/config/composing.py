@@ -18,7 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 from evenstep.clock.durations import wall_seconds
 from evenstep.commands.config.hydra_errors import explained
 from evenstep.commands.config.job import Job, environment
-from evenstep.commands.config.request import Request, key_of, quoted
+from evenstep.commands.config.request import LAUNCHER_KEYS, Request, key_of, quoted
 from evenstep.commands.config.trees import Config, dotted, is_under, leaves
 from evenstep.errors import UserError
 
@@ -66,7 +66,7 @@ def compose_dry(request: Request) -> list[Job]:
     """For the commands that leave no folder behind."""
     with tempfile.TemporaryDirectory() as scratch:
         elsewhere = (f"hydra.{kind}.dir={quoted(scratch)}" for kind in ("run", "sweep"))
-        return compose(request.without("hydra/launcher", "hydra.launcher").plus(*elsewhere))
+        return compose(request.without(*LAUNCHER_KEYS).plus(*elsewhere))
 
 
 def _register_resolvers(request: Request) -> None:

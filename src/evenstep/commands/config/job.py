@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,11 @@ class Job:
         """What `run.json` keeps of it."""
         kept = ("name", "overrides", "workdir", "sweep", "links", "references")
         return {name: getattr(self, name) for name in kept}
+
+    def remove_folder_if_empty(self) -> None:
+        """Hydra makes it while composing, before anyone knows whether the job will run there."""
+        with suppress(OSError):
+            Path(self.folder).rmdir()
 
     @contextmanager
     def surroundings(self) -> Iterator[None]:

@@ -14,6 +14,7 @@ from hydra.errors import HydraException
 from evenstep.commands.config.groups import conf_folder
 from evenstep.errors import UserError
 
+LAUNCHER_KEYS = ("hydra/launcher", "hydra.launcher")
 _PATH_OVERRIDE = re.compile(r"([+]*[\w.]*(?:\.|_)(?:root|dir|file|run|path))=(.+)", re.DOTALL)
 
 

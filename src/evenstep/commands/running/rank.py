@@ -8,7 +8,6 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -55,10 +54,10 @@ def run_rank(make_job: Callable[[], "Job"], on_error: Callable[[str], None]) -> 
         if os.environ["RANK"] == "0":
             lasting.compare_set("evenstep/folder", "", job.folder)
         ranks = join(job.config["launch"]["device"], store)
-        with suppress(OSError):
-            if ranks.is_first and lasting.get("evenstep/folder").decode() != job.folder:
-                Path(job.folder).rmdir()  # made by Hydra for this restart
-        job = replace(job, folder=lasting.get("evenstep/folder").decode())
+        folder = lasting.get("evenstep/folder").decode()
+        if ranks.is_first and folder != job.folder:  # after a restart
+            job.remove_folder_if_empty()
+        job = replace(job, folder=folder)
         try:
             outcome = sit(job, ranks)
         except SharedError as error:

@@ -4,7 +4,6 @@ import gc
 import math
 import shlex
 import sys
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,15 +11,13 @@ from hydra.core.override_parser.types import ChoiceSweep, RangeSweep
 
 from evenstep.commands.config.composing import compose, compose_dry
 from evenstep.commands.config.job import EXIT_STATUS, Job
-from evenstep.commands.config.request import Request, parse
+from evenstep.commands.config.request import LAUNCHER_KEYS, Request, parse
 from evenstep.commands.config.settings import check_job, read_settings
 from evenstep.commands.report import report_on
 from evenstep.commands.running.launcher import run_job
 from evenstep.commands.sweeping.slots import Slots, record_failure
 from evenstep.errors import UserError
 from evenstep.tracking.run_folder import RunFolder
-
-_PLUGINS = ("hydra/launcher", "hydra.launcher")
 
 
 def sweep(request: Request) -> int:
@@ -31,8 +28,8 @@ def sweep(request: Request) -> int:
 
         return search(request, read_settings(sample))
 
-    ran_elsewhere = request.without(*_PLUGINS) != request
-    jobs = compose(request.without(*_PLUGINS), _run_for_plugin)
+    ran_elsewhere = request.without(*LAUNCHER_KEYS) != request
+    jobs = compose(request.without(*LAUNCHER_KEYS), _run_for_plugin)
     check_all(jobs)
     if ran_elsewhere or not jobs:
         return _through_plugin(request, jobs)
@@ -57,8 +54,7 @@ def check_all(jobs: list[Job]) -> None:
                 raise UserError(f"in the job {job.name}: {error}\nNo job was started.") from error
     finally:
         for job in jobs:
-            with suppress(OSError):
-                Path(job.folder).rmdir()  # which Hydra has made, and only if it is empty
+            job.remove_folder_if_empty()
 
 
 def conclude(folder: Path, request: Request, statuses: list[str], expected: int) -> int:
@@ -81,7 +77,7 @@ def conclude(folder: Path, request: Request, statuses: list[str], expected: int)
 def _with_first_choices(request: Request) -> Request:
     """One job of the sweep. An interval or a glob, which has no first choice yet, is left out."""
     overrides = []
-    for text in request.without(*_PLUGINS).overrides:
+    for text in request.without(*LAUNCHER_KEYS).overrides:
         override = parse(text)
         if not override.is_sweep_override():
             overrides.append(text)
