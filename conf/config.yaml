@@ -1,7 +1,8 @@
 # The defaults of every run. Each group below is a folder of choices; `evenstep --help` lists them.
+# docs/config.md explains every key.
 defaults:
   - _self_
-  - augment: none  # before `dataset`, so that a dataset can bring its own
+  - augment: none  # before `dataset`, so that a dataset can override it
   - dataset: fashion_sample
   - sampler: shuffle
   - loader: auto
@@ -21,32 +22,32 @@ defaults:
 
 seed: 0
 batch_size: 48  # records in one optimizer step, over all ranks
-micro_batch_size: null  # records in one forward pass; null is a rank's whole share
+micro_batch_size: null  # records in one forward pass; null means no gradient accumulation
 val_batch_size: null  # per rank; null is the size of a micro-batch
 
 precision: fp32  # or bf16, fp16
 compile: false
-deterministic: false  # identical bits on a GPU too, at some cost in speed
+deterministic: false  # bit-identical results on a GPU too, at some cost in speed
 clip_grad_norm: null
-ema_decay: null  # say 0.999: also scores and saves an average of the weights
-find_unused_parameters: false  # for a model that leaves some out of a step, on several ranks
+ema_decay: null  # such as 0.999: also validates and saves a moving average of the weights
+find_unused_parameters: false  # DDP's option, for a model that skips some parameters in a step
 param_groups:
   decay_norms_and_biases: true
-  lr_scale: {}  # by module name, such as {features: 0.1}; 0 freezes
+  lr_scale: {}  # LR multipliers by module name, such as {features: 0.1}; 0 freezes
 
-best:  # what best.pt is best at; null leaves it to the task
+best:  # the metric that selects best.pt; null uses the task's default
   metric: null
   mode: null  # min or max
-  patience: null  # a duration without a new best, after which the run ends
+  patience: null  # early stopping: end the run after this long without a new best
 checkpoint:
-  keep: 2  # last.pt, and so many less one before it
+  keep: 2  # how many recent checkpoints to keep, last.pt included
 
 parent:  # the run that this one is forked from
   run: null
   checkpoint: last  # or best, or a file's name
-  take: all  # or weights, to start at step 0 with them
+  take: all  # or weights, to load only the weights and start at step 0
 
-# What every choice in these groups starts from.
+# Defaults shared by all choices of these groups.
 dataset:
   train: null
   val: null
@@ -56,18 +57,18 @@ dataset:
   folds: null
   fold: 0
   split_seed: 0
-  mean: null  # for the augmentations; null is ImageNet's
+  mean: null  # for normalization; null uses ImageNet's
   std: null
 schedule:
   last_batch: carry  # or short, drop
   records_per_epoch: null
   validate_first: false
 launch:
-  nproc: null  # every visible GPU, or 1 on a CPU
+  nproc: null  # ranks on this machine; null is one per visible GPU, or 1 on a CPU
   device: auto  # or cpu, cuda
   max_restarts: 0
   time_limit: null  # wall time, such as 4hours, at which the run saves and stops
-  slots: null  # jobs of a sweep at once; null is as many as the GPUs hold, or 1 on a CPU
+  slots: null  # sweep jobs to run in parallel; null is as many as fit on the GPUs, or 1 on a CPU
 logger: {}
 
 hydra:

@@ -4,7 +4,7 @@ size: 224
 scale: [0.08, 1.0]
 flip: true
 val_crop: 0.875
-start_size: null  # set it, and the images grow from there to `size`
+start_size: null  # progressive resizing: images grow from this size to `size`
 full_size_at: 75%
 mean: ${dataset.mean}
 std: ${dataset.std}

@@ -3,7 +3,7 @@
 defaults:
   - imagenet@augment.base
   - _self_
-micro_batch_size: 24  # pairs come from one micro-batch, so this keeps them apart from the ranks
+micro_batch_size: 24  # fixed, so that the mixed pairs do not depend on the number of ranks
 augment:
   _target_: evenstep.augment.Mix
   num_classes: ${data:num_classes}

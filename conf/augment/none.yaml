@@ -1,2 +1,2 @@
-# Items reach the model just as the dataset returns them.
+# No augmentation: items reach the model just as the dataset returns them.
 _target_: evenstep.augment.Augment

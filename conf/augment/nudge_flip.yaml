@@ -1,3 +1,3 @@
-# Small images that are centred, as in Fashion-MNIST: crop_flip, moved by one pixel at most.
+# Small images that are centred, as in Fashion-MNIST: crop_flip with 1 pixel of padding.
 defaults: [crop_flip, _self_]
 padding: 1

@@ -1,4 +1,4 @@
-# The sample with a long tail, each class rarer than the last: to compare samplers on.
+# To compare samplers: a long-tailed version of the Fashion-MNIST sample.
 defaults:
   - override /augment@_global_.augment: nudge_flip
 train: {_target_: evenstep_lab.datasets.fashion_imbalanced, rarest: 0.02}

@@ -1,4 +1,4 @@
-# The 5,000 and 1,000 Fashion-MNIST images that ship here: no download.
+# A bundled sample of Fashion-MNIST, 5,000 training and 1,000 test images: no download.
 defaults:
   - override /augment@_global_.augment: nudge_flip
 train: {_target_: evenstep_lab.datasets.fashion_sample, split: train}

@@ -5,7 +5,7 @@ defaults:
   - override /model: torchvision
   - override /lr: step
 batch_size: 256
-micro_batch_size: 32  # BatchNorm's batch on 8 GPUs, and so the same run on fewer
+micro_batch_size: 32  # the per-GPU batch on 8 GPUs, so BatchNorm sees the same batches on fewer
 precision: bf16
 optimizer:
   lr: 0.1

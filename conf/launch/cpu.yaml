@@ -1,2 +1,2 @@
-# Stays on the CPU although there are GPUs.
+# Trains on the CPU even if there are GPUs.
 device: cpu

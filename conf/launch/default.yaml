@@ -1,2 +1,2 @@
-# A rank for every visible GPU, or one on the CPU.
+# One rank per visible GPU, or a single rank on the CPU.
 {}

@@ -1,4 +1,4 @@
-# The fastest loader that fits the dataset. The plan names it.
+# The fastest loader that fits the dataset. `evenstep plan` shows which.
 _target_: evenstep.loaders.auto
-workers: null  # per rank; null goes by the cores
+workers: null  # per rank; null chooses from the number of cores
 prefetch: 2

@@ -1,4 +1,4 @@
 # NVIDIA DALI, which decodes on the GPU if there is one. Needs the `dali` extra.
 _target_: evenstep.loaders.Dali
-workers: null  # threads per rank; null goes by the cores
-prefetch: 2  # micro-batches
+workers: null  # threads per rank; null chooses from the number of cores
+prefetch: 2  # micro-batches to load ahead

@@ -1,3 +1,3 @@
-# The peak rate throughout. A run can be made longer without a change to it.
+# A constant LR, which stays the same if you extend the run.
 _target_: evenstep.clock.Constant
 warmup: null

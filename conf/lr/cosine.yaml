@@ -1,4 +1,4 @@
-# Warms up, then falls smoothly to nothing as the run ends.
+# Linear warm-up, then cosine decay to zero at the end of the run.
 _target_: evenstep.clock.Cosine
 warmup: 5%
-final: 0.0  # as a share of the peak
+final: 0.0  # as a fraction of the peak LR

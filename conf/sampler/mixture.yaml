@@ -1,3 +1,3 @@
-# Several datasets (an evenstep.sources.Parts) at stated shares.
+# Several datasets (an evenstep.sources.Parts) mixed in fixed proportions.
 _target_: evenstep.samplers.Mixture
 shares: null  # a list, or {part: share}; null is equal shares

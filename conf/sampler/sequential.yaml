@@ -1,2 +1,2 @@
-# The dataset's own order, pass after pass.
+# No shuffling: the dataset's own order, repeated.
 _target_: evenstep.samplers.Sequential

@@ -1,3 +1,3 @@
-# Every record once a pass, each pass in a fresh order.
+# Every record once per pass, reshuffled for each pass.
 _target_: evenstep.samplers.Shuffle
-buffer: 1000  # for an iterable dataset: so many records are shuffled at a time
+buffer: 1000  # for an iterable dataset: this many records are shuffled at a time

@@ -1,2 +1,2 @@
-# Metric learning: anchor, positive, negative, and again.
+# Metric learning: (anchor, positive, negative) triplets.
 _target_: evenstep.samplers.Triplet

@@ -5,15 +5,21 @@ from collections.abc import Iterable
 
 
 class UserError(Exception):
-    """The message names the key or file, the cause and the fix."""
+    """A mistake that the user can fix. The message names the key or file, the cause and the fix."""
 
 
 class SharedError(UserError):
-    """Raised on every rank at once, so that one reports it and none needs a restart."""
+    """A UserError raised on every rank at once. One rank reports it, and none is restarted."""
 
 
 def nearest(name: str, known: Iterable[str], prefix: str = "") -> str:
-    """A sentence that offers the known names closest to a misspelt one."""
+    """A "Did you mean ...?" sentence for an error message.
+
+    Args:
+        name: The misspelt name.
+        known: The valid names. All are listed if none is close.
+        prefix: Text to put before each close match, such as `model.`.
+    """
     choices = sorted(set(known))
     if close := difflib.get_close_matches(name, choices):
         return f"Did you mean {' or '.join(prefix + each for each in close)}?"
@@ -21,11 +27,24 @@ def nearest(name: str, known: Iterable[str], prefix: str = "") -> str:
 
 
 def require_at_least(key: str, value: float, least: float) -> None:
+    """Raises a UserError if a config value is too small, or NaN.
+
+    Args:
+        key: The config key, for the message.
+        value: Its value.
+        least: The smallest value allowed.
+    """
     if not value >= least:  # written this way round so that NaN is refused too
         raise UserError(f"{key}={value}, but it must be at least {least}.")
 
 
 def missing_extra(choice: str, extra: str) -> UserError:
+    """The error to raise when an optional dependency is not installed.
+
+    Args:
+        choice: The config choice that needs it, such as `loader=dali`.
+        extra: The pip extra that installs it.
+    """
     return UserError(
         f"{choice} needs a package that is not installed.\n"
         f'In the project\'s folder, run: pip install -e ".[{extra}]"'

@@ -1,4 +1,4 @@
-"""What the launcher, the ranks and the workers share in handling signals. Needs no torch."""
+"""Signal handling shared by the launcher, the ranks and the workers. Does not import torch."""
 
 import os
 import signal
@@ -13,7 +13,8 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 @contextmanager
 def handling(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():  # only it may handle them
+    """Installs a signal handler for the duration of the block."""
+    if threading.current_thread() is not threading.main_thread():  # signal() would raise
         yield
         return
     before = {number: signal.signal(number, handler) for number in numbers}
@@ -25,7 +26,7 @@ def handling(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Ite
 
 
 def quit_now() -> NoReturn:
-    """For a second Ctrl-C. Children notice that their parent has gone, and follow."""
+    """Exits at once, on a second Ctrl-C. Child processes notice and exit too."""
     os._exit(128 + signal.SIGINT)
 
 
@@ -41,6 +42,6 @@ def watch(condition: Callable[[], bool], action: Callable[[], None]) -> None:
 
 
 def when_orphaned(action: Callable[[], None], parent: int | None = None) -> None:
-    """A parent that gets SIGKILL cannot tell its children, so they look for themselves."""
+    """Calls `action` once the parent process dies. Polls, as a killed parent sends no signal."""
     parent = parent or os.getppid()
     watch(lambda: os.getppid() != parent, action)

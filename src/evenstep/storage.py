@@ -1,4 +1,4 @@
-"""Files that are either whole or absent, and that say which format they are in."""
+"""Atomic file writes, and JSON files that carry a format version."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from evenstep.errors import UserError
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Writes beside `path`, and takes its place only once everything is on the disk."""
+    """Writes to a temporary file, syncs it to disk, and then renames it to `path`."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
@@ -48,6 +48,7 @@ def read_json(path: Path, newest_format: int) -> dict[str, Any]:
 
 
 def require_format(path: Path, content: Any, newest: int) -> None:
+    """Refuses content with no format version, or with one above `newest`."""
     version = content.get("format") if isinstance(content, dict) else None
     if not isinstance(version, int):
         raise UserError(f"{path} was not written by evenstep: it names no format.")

@@ -1,4 +1,4 @@
-"""Augmentations of your own. Draw from `place`, and they are the same on any ranks and loader."""
+"""Your own augmentations. Use `place.uniform`, so that ranks and loaders cannot change them."""
 
 import torch
 
@@ -6,7 +6,16 @@ from evenstep.augment import CropFlip, Place, When
 
 
 class Cutout(CropFlip):
-    """`crop_flip`, and then a black square at a random place."""
+    """`CropFlip`, followed by a black square at a random location.
+
+    Args:
+        size: The side of the square, in pixels.
+        padding: Black pixels added on each side before the random crop.
+        flip: Whether to flip each image horizontally with probability 0.5.
+        mean: The mean to subtract, one value or one per channel. None uses ImageNet's.
+        std: The standard deviation to divide by, in the same form. None uses ImageNet's.
+        when: The part of the run in which it is active. None means the whole run.
+    """
 
     def __init__(
         self,

@@ -20,11 +20,20 @@ FASHION_CLASSES = (
 
 
 def fashion_sample(split: Split) -> ArrayDataset:
+    """The bundled sample of Fashion-MNIST: 5,000 training and 1,000 test images.
+
+    Args:
+        split: `train` or `test`.
+    """
     return fashion_mnist(str(Path(__file__).parent / "fashion_sample"), split, download=False)
 
 
 def fashion_imbalanced(rarest: float = 0.02) -> ArrayDataset:
-    """The sample with each class cut shorter than the last, down to `rarest` of its records."""
+    """A long-tailed version of the sample's training split: class sizes fall geometrically.
+
+    Args:
+        rarest: The fraction of its records that the last class keeps. The first keeps all.
+    """
     whole, kept = fashion_sample("train"), []
     for label, share in enumerate(np.geomspace(1, rarest, len(FASHION_CLASSES))):
         records = np.flatnonzero(whole.targets == label)
@@ -33,7 +42,13 @@ def fashion_imbalanced(rarest: float = 0.02) -> ArrayDataset:
 
 
 def fashion_mnist(root: str, split: Split, download: bool = True) -> ArrayDataset:
-    """Reads the idx files from `root`, or from where torchvision puts them under it."""
+    """All of Fashion-MNIST.
+
+    Args:
+        root: The folder with the four idx files, directly or under `FashionMNIST/raw`.
+        split: `train` or `test`.
+        download: Download the files to `root` if they are missing.
+    """
     prefix = "train" if split == "train" else "t10k"
     names = [f"{prefix}-images-idx3-ubyte", f"{prefix}-labels-idx1-ubyte"]
     advice = (
@@ -48,11 +63,25 @@ def fashion_mnist(root: str, split: Split, download: bool = True) -> ArrayDatase
 
 
 def cifar10(root: str, split: Split, download: bool = True) -> ArrayDataset:
+    """CIFAR-10.
+
+    Args:
+        root: The folder with the unpacked files, directly or under `cifar-10-batches-py`.
+        split: `train` or `test`.
+        download: Download the files to `root` if they are missing.
+    """
     batches = [f"data_batch_{n}" for n in range(1, 6)] if split == "train" else ["test_batch"]
     return _cifar(10, root, "cifar-10-batches-py", ["batches.meta", *batches], "label", download)
 
 
 def cifar100(root: str, split: Split, download: bool = True) -> ArrayDataset:
+    """CIFAR-100, with its 100 fine labels.
+
+    Args:
+        root: The folder with the unpacked files, directly or under `cifar-100-python`.
+        split: `train` or `test`.
+        download: Download the files to `root` if they are missing.
+    """
     return _cifar(100, root, "cifar-100-python", ["meta", split], "fine_label", download)
 
 

@@ -17,6 +17,11 @@ class Text(Dataset[dict[str, torch.Tensor]]):
     """Windows of a file's bytes. The last tenth of the file is for validation.
 
     A training window starts at every byte; validation windows do not overlap.
+
+    Args:
+        path: The text file. None uses Python's built-in help pages.
+        context: The number of input bytes in a window. One more is added for the last target.
+        split: `train` or `val`.
     """
 
     vocabulary_size = 256
@@ -50,6 +55,16 @@ def _read(path: str | None) -> bytes:
 
 
 class CharTransformer(nn.Module):
+    """A small causal transformer with learned position embeddings.
+
+    Args:
+        vocabulary_size: The number of distinct tokens.
+        context: The longest input, in tokens.
+        width: The embedding size.
+        layers: The number of transformer blocks.
+        heads: The number of attention heads in each block.
+    """
+
     def __init__(
         self, vocabulary_size: int, context: int, width: int = 96, layers: int = 2, heads: int = 4
     ) -> None:
@@ -75,7 +90,7 @@ class CharTransformer(nn.Module):
 
 
 class NextToken:
-    """Cross-entropy on each next token. The loss's weight is tokens, and not records."""
+    """Next-token prediction with cross-entropy, averaged over tokens rather than records."""
 
     def loss(self, model: nn.Module, batch: Any) -> tuple[torch.Tensor, int]:
         inputs, targets = batch["tokens"][:, :-1], batch["tokens"][:, 1:].flatten()

@@ -16,7 +16,14 @@ def _convolution(inputs: int, outputs: int, halve: bool = False) -> list[nn.Modu
 
 
 class SmallCNN(nn.Module):
-    """Five convolutions and a linear head, for images of any size from 4x4."""
+    """Five convolutions and a linear head, for images of any size from 4x4.
+
+    Args:
+        num_classes: The number of outputs.
+        channels: The number of channels in an input image.
+        width: The first convolution's output channels. Later ones have 2 and 4 times as many.
+        dropout: The dropout probability before the head.
+    """
 
     def __init__(
         self, num_classes: int, channels: int = 3, width: int = 16, dropout: float = 0.0
@@ -48,7 +55,12 @@ def _pooled_to_3x3(features: torch.Tensor) -> torch.Tensor:
 
 
 def small_resnet18(num_classes: int, channels: int = 3) -> nn.Module:
-    """ResNet-18 with a 3x3 stem and no first pooling, which would throw a small image away."""
+    """ResNet-18 for small images: a 3x3 stem and no max pooling, to keep their resolution.
+
+    Args:
+        num_classes: The number of outputs.
+        channels: The number of channels in an input image.
+    """
     from torchvision.models import resnet18  # takes seconds, so only when it is needed
 
     model = resnet18(num_classes=num_classes)
@@ -61,7 +73,14 @@ def small_resnet18(num_classes: int, channels: int = 3) -> nn.Module:
 def torchvision_model(
     name: str, num_classes: int, weights: str | None = None, **options: Any
 ) -> nn.Module:
-    """Any torchvision classifier. Pretrained weights get a new head if the classes differ."""
+    """Any torchvision classifier. Pretrained weights get a new head if the classes differ.
+
+    Args:
+        name: The model's name in torchvision, such as `resnet50`.
+        num_classes: The number of outputs.
+        weights: The pretrained weights to download, such as `DEFAULT`. None trains from scratch.
+        **options: Passed on to `torchvision.models.get_model`.
+    """
     from torchvision import models
 
     if name.lower() not in (known := models.list_models(models)):
@@ -80,7 +99,15 @@ def torchvision_model(
 def timm_model(
     name: str, num_classes: int, channels: int = 3, pretrained: bool = True, **options: Any
 ) -> nn.Module:
-    """Pretrained weights come from the Hugging Face Hub, and get a new head."""
+    """Any timm model, with a head of `num_classes` outputs.
+
+    Args:
+        name: The model's name in timm, such as `resnet18.a1_in1k`.
+        num_classes: The number of outputs.
+        channels: The number of channels in an input image.
+        pretrained: Whether to download pretrained weights from the Hugging Face Hub.
+        **options: Passed on to `timm.create_model`.
+    """
     try:
         import timm
     except ImportError as error:

@@ -8,7 +8,11 @@ from torch.nn import functional
 
 
 class Classification:
-    """(input, label) pairs, with cross-entropy."""
+    """Classifies (input, label) pairs with cross-entropy, and reports accuracy.
+
+    Args:
+        label_smoothing: Label smoothing for the training loss, from 0 to 1.
+    """
 
     best_metric, best_mode = "val/accuracy", "max"
 
@@ -16,7 +20,7 @@ class Classification:
         self.label_smoothing = label_smoothing
 
     def loss(self, model: nn.Module, batch: Any) -> tuple[torch.Tensor, int]:
-        """The summed loss, and what it is summed over."""
+        """The summed loss, and the number of records in the sum."""
         inputs, labels = batch
         loss = functional.cross_entropy(
             model(inputs), labels, reduction="sum", label_smoothing=self.label_smoothing
@@ -40,7 +44,11 @@ class Classification:
 
 
 class MetricLearning:
-    """The model's outputs are embeddings. A triplet loss on each record's hardest partners."""
+    """Trains the model's outputs as embeddings with a batch-hard triplet loss. Reports recall@1.
+
+    Args:
+        margin: How much farther than the hardest positive the hardest negative should be.
+    """
 
     best_metric, best_mode = "val/recall_at_1", "max"
     mixes_records = True
@@ -49,7 +57,10 @@ class MetricLearning:
         self.margin = margin
 
     def loss(self, model: nn.Module, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        """Counts the anchors: records with both a positive and a negative in the micro-batch."""
+        """The summed loss, and the number of anchors.
+
+        An anchor is a record with both a positive and a negative in the micro-batch.
+        """
         embeddings, labels = self.predict(model, batch).values()
         distances = (2 - 2 * embeddings @ embeddings.T).float().clamp(min=1e-12).sqrt()
         alike = labels[:, None] == labels[None]
@@ -63,11 +74,11 @@ class MetricLearning:
         inputs, labels = batch
         return {"embedding": functional.normalize(model(inputs).float()), "label": labels}
 
-    # Rows, unlike sums, are gathered from all ranks for `metrics`.
+    # Outputs with a row per record are gathered from all ranks and passed to `metrics`.
     evaluate = predict
 
     def metrics(self, outputs: dict[str, torch.Tensor]) -> dict[str, float]:
-        """How often a record's nearest other record has its label."""
+        """Recall@1: the fraction of records whose nearest neighbour has the same label."""
         embeddings, labels, hits = outputs["embedding"], outputs["label"], 0
         for queries in torch.arange(len(labels)).split(1024):
             similarity = embeddings[queries] @ embeddings.T

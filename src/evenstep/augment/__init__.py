@@ -1,4 +1,4 @@
-"""Augmentations. Every random choice is keyed on the record's position."""
+"""Augmentations. Every random choice depends only on the seed and the record's position."""
 
 from evenstep.augment.base import Augment, Place
 from evenstep.augment.crop_flip import CropFlip, Normalize

@@ -1,27 +1,37 @@
+"""The base class of augmentations, and their per-position random numbers."""
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from evenstep.keys import derive, root_key, uniform
+from evenstep.rng import derive, root_key, uniform
 
-_BLOCK = 2048  # drawing for so many positions costs little more than drawing for one
+_BLOCK = 2048  # drawing for this many positions costs little more than drawing for one
 
 
 @dataclass(frozen=True, slots=True)
 class Place:
-    """Where in the stream the records being augmented stand."""
+    """The stream positions of the records being augmented, and random numbers for them.
+
+    Args:
+        seed: The run's seed.
+        positions: The position of each record.
+        batch_start: The first position of the whole step, over all ranks.
+        training: False during validation and testing.
+    """
 
     seed: int
     positions: range
-    batch_start: int  # the first position of the whole step, over all ranks
+    batch_start: int
     training: bool
 
     def uniform(self, purpose: str, count: int) -> NDArray[np.float64]:
-        """`count` numbers in [0, 1) for each record, whatever batch it is loaded in."""
+        """`count` uniform numbers in [0, 1) per record. Each `purpose` gives independent ones."""
         return by_position(draws, self.positions, self.seed, purpose, count)
 
 
@@ -31,7 +41,10 @@ def draws(positions: range, seed: int, purpose: str, count: int) -> NDArray[np.f
 
 
 def by_position(rows_at: Callable[..., Any], positions: range, *arguments: Any) -> NDArray[Any]:
-    """Calls a pure function that has a row for each position, for a block of them at a time."""
+    """Returns `rows_at(positions, *arguments)`, computed and cached in blocks of positions.
+
+    `rows_at` must be a pure function that returns one row per position.
+    """
     block, first = divmod(positions.start, _BLOCK)
     if (end := first + len(positions)) > _BLOCK:
         return rows_at(positions, *arguments)
@@ -44,19 +57,23 @@ def _block(rows_at: Callable[..., Any], block: int, *arguments: Any) -> NDArray[
 
 
 class Augment:
-    """Two stages, both of which leave the data alone until they are overridden."""
+    """The base class of augmentations. Override `record`, `batch` or both: each is a no-op here."""
 
-    # False promises that `record` does nothing to a tensor, so that a loader may skip it.
+    # Set to True if `record` changes tensors. If it is False, a loader may skip `record`.
     per_record = False
-    # True asks the built-in datasets for uint8 images, which are a quarter of the size to move.
+    # True asks the built-in datasets for uint8 images, a quarter of the bytes of float32.
     scales_images = False
     # True makes the plan warn when the micro-batches depend on the number of ranks.
     mixes_records = False
 
     def record(self, item: Any, place: Place) -> Any:
-        """One item, in a worker, before collation. The global generators are keyed for it."""
+        """Augments one item before collation. The global generators are seeded by its position."""
         return item
 
     def batch(self, batch: Any, place: Place) -> Any:
-        """One collated micro-batch, on the training device."""
+        """Augments one collated micro-batch, on the training device."""
         return batch
+
+    def denormalize(self, images: torch.Tensor) -> torch.Tensor:
+        """Turns the model's NCHW inputs back into images from 0 to 1, for pictures of a batch."""
+        return images

@@ -9,17 +9,22 @@ from torch.nn import functional
 from evenstep.augment.base import Augment, Place, by_position, draws
 from evenstep.augment.when import When
 from evenstep.errors import UserError, require_at_least
-from evenstep.keys import Ints
+from evenstep.rng import Ints
 from evenstep.sources.images import image_tensor, input_of, with_input
 
 _IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 
 
 class Normalize(Augment):
-    """Scales images to floats, less `mean`, over `std`. Both default to ImageNet's."""
+    """Converts images to floats from 0 to 1, and normalizes each channel.
+
+    Args:
+        mean: The mean to subtract, one value or one per channel. None uses ImageNet's.
+        std: The standard deviation to divide by, in the same form. None uses ImageNet's.
+    """
 
     scales_images = True
-    when: When | None = None  # for `distort`
+    when: When | None = None  # when `distort` is applied
 
     def __init__(self, mean: list[float] | None = None, std: list[float] | None = None) -> None:
         if std is not None and not all(value > 0 for value in std):
@@ -41,6 +46,10 @@ class Normalize(Augment):
         mean, std = self.mean_and_std(images.shape[1], images.device)
         return with_input(batch, (images - mean).mul_(1 / std))
 
+    def denormalize(self, images: torch.Tensor) -> torch.Tensor:
+        mean, std = self.mean_and_std(images.shape[1], images.device)
+        return images * std + mean
+
     def mean_and_std(self, channels: int, device: torch.device) -> list[torch.Tensor]:
         if not self._on_device or self._on_device[0].device != device:
             self._on_device = [
@@ -56,11 +65,11 @@ class Normalize(Augment):
         return self._scaling
 
     def moves(self, place: Place) -> Ints:
-        """For each record, how far its crop lies down and across, and whether it is flipped."""
+        """One row per record: the crop's vertical and horizontal offset, and 1 if flipped."""
         return np.zeros((len(place.positions), 3), np.int64)
 
     def distort(self, images: torch.Tensor, place: Place) -> torch.Tensor:
-        """What subclasses do to a training micro-batch of NCHW floats from 0 to 1."""
+        """Override this to augment a training micro-batch of NCHW floats from 0 to 1."""
         return images
 
     def _distort_where_active(self, images: torch.Tensor, place: Place) -> torch.Tensor:
@@ -85,7 +94,15 @@ class Normalize(Augment):
 
 
 class CropFlip(Normalize):
-    """Pads with black, crops back to size at a random place, flips half of them, normalizes."""
+    """A padded random crop and a random horizontal flip, then normalization.
+
+    Args:
+        padding: Black pixels added on each side before cropping back to the original size.
+        flip: Whether to flip each image with probability 0.5.
+        mean: The mean to subtract, one value or one per channel. None uses ImageNet's.
+        std: The standard deviation to divide by, in the same form. None uses ImageNet's.
+        when: The part of the run in which to crop and flip. None means the whole run.
+    """
 
     def __init__(
         self,

@@ -11,13 +11,21 @@ from torch.nn import functional
 from evenstep.augment.base import Augment, Place
 from evenstep.augment.when import When, is_on
 from evenstep.errors import UserError, require_at_least
-from evenstep.keys import derive_one, root_key
+from evenstep.rng import derive_one, root_key
 
 
 class Mix(Augment):
     """Mixes each image with its neighbour in the micro-batch. Labels become class probabilities.
 
-    Whether, how and how much is drawn once for the whole step, from its first position.
+    Whether to mix, the method and the mixing ratio are drawn once per step, for all ranks.
+
+    Args:
+        base: The augmentation to apply before mixing.
+        num_classes: The number of classes, for one-hot labels.
+        mixup_alpha: The alpha of mixup's Beta distribution. 0 turns mixup off.
+        cutmix_alpha: The same for cutmix. If both are on, each step picks one at random.
+        probability: The probability that a step is mixed.
+        when: The part of the run in which to mix. None means the whole run.
     """
 
     def __init__(
@@ -39,7 +47,9 @@ class Mix(Augment):
             probability,
             when,
         )
-        self.alphas = [(cuts, a) for cuts, a in ((False, mixup_alpha), (True, cutmix_alpha)) if a]
+        self.alphas = [
+            (is_cutmix, a) for is_cutmix, a in ((False, mixup_alpha), (True, cutmix_alpha)) if a
+        ]
         self.per_record, self.scales_images = base.per_record, base.scales_images
         self.mixes_records = bool(self.alphas)
 
@@ -49,6 +59,9 @@ class Mix(Augment):
     def batch(self, batch: Any, place: Place) -> Any:
         return self.mix(self.base.batch(batch, place), place)
 
+    def denormalize(self, images: torch.Tensor) -> torch.Tensor:
+        return self.base.denormalize(images)
+
     def mix(self, batch: Any, place: Place) -> Any:
         first = replace(place, positions=range(place.batch_start, place.batch_start + 1))
         draws = random.Random(derive_one(root_key(place.seed, "mix"), place.batch_start))
@@ -57,21 +70,23 @@ class Mix(Augment):
         if not (isinstance(batch, tuple | list) and len(batch) == 2):
             raise UserError("augment=mixup needs (image, label) pairs. Use another augment.")
         images, labels = batch
-        cuts, alpha = self.alphas[int(draws.random() * len(self.alphas))]
-        own = draws.betavariate(alpha, alpha)
-        if cuts:
-            images, own = _paste(images, own, draws)
+        is_cutmix, alpha = self.alphas[int(draws.random() * len(self.alphas))]
+        kept_share = draws.betavariate(alpha, alpha)
+        if is_cutmix:
+            images, kept_share = _paste(images, kept_share, draws)
         else:
-            images = images.roll(1, 0).lerp_(images, own)
+            images = images.roll(1, 0).lerp_(images, kept_share)
         soft = functional.one_hot(labels, self.num_classes).float() if labels.ndim == 1 else labels
-        return [images, soft.roll(1, 0).lerp_(soft, own)]
+        return [images, soft.roll(1, 0).lerp_(soft, kept_share)]
 
 
-def _paste(images: torch.Tensor, own: float, draws: random.Random) -> tuple[torch.Tensor, float]:
-    """Pastes a box from each neighbour, and returns the share of its own that an image keeps."""
+def _paste(
+    images: torch.Tensor, kept_share: float, draws: random.Random
+) -> tuple[torch.Tensor, float]:
+    """Cutmix: pastes a box from each neighbour. Also returns the fraction of pixels kept."""
 
     def side(length: int) -> slice:
-        centre, half = int(draws.random() * length), int(length * math.sqrt(1 - own) / 2)
+        centre, half = int(draws.random() * length), int(length * math.sqrt(1 - kept_share) / 2)
         return slice(max(centre - half, 0), min(centre + half, length))
 
     box = ..., side(images.shape[-2]), side(images.shape[-1])

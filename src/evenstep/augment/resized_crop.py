@@ -15,7 +15,7 @@ from evenstep.errors import UserError, require_at_least
 from evenstep.sources.images import image_tensor, input_of, with_input
 
 _ATTEMPTS = 10
-_GROWTH = 16
+_SIZE_INCREMENT = 16
 
 
 class Window(NamedTuple):
@@ -27,7 +27,7 @@ class Window(NamedTuple):
 
 
 def resized(image: torch.Tensor, size: int) -> torch.Tensor:
-    # In this way an HWC image is seen to be channels-last, which resizes much faster.
+    # Permuted so that torch detects an HWC image as channels-last, which resizes much faster.
     batch = (
         image.permute(1, 2, 0)[None].permute(0, 3, 1, 2) if image.stride(0) == 1 else image[None]
     )
@@ -35,9 +35,20 @@ def resized(image: torch.Tensor, size: int) -> torch.Tensor:
 
 
 class ResizedCrop(Normalize):
-    """A crop of random area and shape, resized and flipped; for validation, the centre.
+    """A random resized crop and flip for training, a centre crop for validation; then normalizes.
 
-    With `start_size`, training images grow from it to `size`, 16 pixels at a time.
+    Args:
+        size: The height and width of the output, in pixels.
+        scale: The range of the crop's area, as fractions of the image's area.
+        ratio: The range of the crop's aspect ratio, width over height.
+        flip: Whether to flip each image horizontally with probability 0.5.
+        val_crop: The side of the centre crop, as a fraction of the image's short side.
+        mean: The mean to subtract, one value or one per channel. None uses ImageNet's.
+        std: The standard deviation to divide by, in the same form. None uses ImageNet's.
+        when: The part of the run with random crops. Outside it, training uses the centre crop.
+        start_size: For progressive resizing: images grow from this size, 16 pixels at a time.
+        full_size_at: The duration after which they have reached `size`.
+        plan: The run's plan. Without it, `start_size` has no effect.
     """
 
     per_record = True
@@ -80,14 +91,14 @@ class ResizedCrop(Normalize):
         return with_input(item, torch.flip(crop, [2]) if flipped else crop)
 
     def size_at(self, place: Place) -> int:
-        """Goes by the step's first position, since a batch has one size."""
+        """The output size. It depends on the step's first position, so a batch has one size."""
         if not place.training or place.batch_start >= self.grown_at:
             return self.size
         grown = (self.size - self.start_size) * place.batch_start // self.grown_at
-        return self.start_size + grown // _GROWTH * _GROWTH
+        return self.start_size + grown // _SIZE_INCREMENT * _SIZE_INCREMENT
 
     def window(self, height: int, width: int, place: Place) -> Window:
-        """Depends only on the image's size and the place, so a decoder can ask before decoding."""
+        """The region to crop. It needs no pixels, so a loader can ask before decoding."""
         if not is_on(self.crop_when, place):
             side = max(1, round(min(height, width) * self.val_crop))
             return Window((height - side) // 2, (width - side) // 2, side, side)

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from evenstep.augment.base import Place
 from evenstep.augment.crop_flip import Normalize
 from evenstep.augment.when import When, is_on
@@ -13,7 +15,16 @@ from evenstep.sources.images import image_tensor, input_of, with_input
 
 
 class Ramp:
-    """A transform with one argument that goes from `start` to `end`; in whole steps for ints."""
+    """An entry of a `Transforms` list that changes one argument linearly during the run.
+
+    Args:
+        plan: The run's plan, which converts durations to positions.
+        transform: Builds the transform: a class, or a config with `_partial_: true`.
+        argument: The name of the argument to change.
+        start: Its first value. If `start` and `end` are both ints, values are rounded.
+        end: Its last value.
+        over: How long it takes to get from `start` to `end`.
+    """
 
     def __init__(
         self,
@@ -26,7 +37,7 @@ class Ramp:
     ) -> None:
         self.transform, self.argument, self.start, self.end = transform, argument, start, end
         self.length = plan.to_position(parse_duration("augment.train.over", over))
-        for position in (0, self.length):  # a wrong argument shows now, and not mid-run
+        for position in (0, self.length):  # so that a bad argument fails now, not mid-run
             self.at(position)
 
     def at(self, position: int) -> Callable[[Any], Any]:
@@ -36,7 +47,15 @@ class Ramp:
 
 
 class Transforms(Normalize):
-    """Runs `train` or `val` on each image, and normalizes unless the list does so itself."""
+    """Applies a list of transforms to each image, then normalizes unless the list has a Normalize.
+
+    Args:
+        train: The transforms for training, in order.
+        val: The transforms for validation. None means no transforms.
+        mean: The mean to subtract, one value or one per channel. None uses ImageNet's.
+        std: The standard deviation to divide by, in the same form. None uses ImageNet's.
+        when: The part of the run that uses `train`. Outside it, training uses `val`.
+    """
 
     per_record = True
 
@@ -70,3 +89,6 @@ class Transforms(Normalize):
 
     def batch(self, batch: Any, place: Place) -> Any:
         return batch if self.normalizes_itself else super().batch(batch, place)
+
+    def denormalize(self, images: torch.Tensor) -> torch.Tensor:
+        return images if self.normalizes_itself else super().denormalize(images)

@@ -1,4 +1,4 @@
-"""When an augmentation is on. It goes by each record's position, so prefetch cannot blur it."""
+"""When an augmentation is active. Decided by position, so prefetching cannot shift it."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +11,14 @@ from evenstep.samplers.stream import ENDLESS
 
 
 class When:
-    """On from `start`, and off from `until` or for the last `off_for_last`.
+    """Limits an augmentation to a part of the run.
 
-    Over `ramp`, the share of records that it touches grows from none to all.
+    Args:
+        plan: The run's plan, which converts durations to positions.
+        start: Turn it on after this duration. None means from the first record.
+        until: Turn it off after this duration, counted from the start of the run.
+        off_for_last: Turn it off this long before the end of the run.
+        ramp: For this long after `start`, the fraction of augmented records rises from 0 to 1.
     """
 
     def __init__(
@@ -39,7 +44,7 @@ class When:
             raise UserError("augment.when leaves no record to augment. Check its durations.")
 
     def active(self, place: Place) -> NDArray[np.bool_] | None:
-        """For each record whether it is on, or None if it is on for all."""
+        """A mask of the records to augment, or None if all of them are to be augmented."""
         positions = place.positions
         if self.start + self.ramp <= positions.start and positions.stop <= self.stop:
             return None

@@ -25,9 +25,18 @@ _NUMBER_AND_UNIT = re.compile(r"([-+]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[-+]?\d{1,
 
 @dataclass(frozen=True)
 class Duration:
+    """A parsed duration, as `parse_duration` returns it.
+
+    Args:
+        amount: The number, as an exact fraction.
+        unit: `epochs`, `batches`, `records` or `%`.
+        key: The config key that it came from, for error messages.
+        text: The value as the user wrote it.
+    """
+
     amount: Fraction
     unit: str
-    key: str  # where it was written, for messages
+    key: str
     text: str
 
     def __str__(self) -> str:
@@ -45,6 +54,7 @@ def wall_seconds(key: str, value: object) -> float | None:
 
 
 def parse_duration(key: str, value: object) -> Duration:
+    """Parses the value of the config key `key`. Refuses wall time and numbers without a unit."""
     text = "null" if value is None else str(value).strip()
     if wall_seconds(key, text):
         raise UserError(

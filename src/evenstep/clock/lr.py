@@ -1,6 +1,6 @@
-"""The `lr` group: the share of `optimizer.lr` that each step uses.
+"""The `lr` group: learning-rate schedules.
 
-A curve is any callable from the step (1 for the first) to that share.
+A curve is any callable that maps the step (1 for the first) to a multiplier of `optimizer.lr`.
 """
 
 import math
@@ -18,7 +18,12 @@ def _half_cosine(start: float, end: float, progress: float) -> float:
 
 
 class Constant:
-    """A linear warm-up that reaches the peak on its last step, and then the peak."""
+    """A linear warm-up that reaches the peak LR on its last step, then a constant LR.
+
+    Args:
+        plan: The run's plan, which converts durations to steps.
+        warmup: How long the linear warm-up lasts. None means no warm-up.
+    """
 
     def __init__(self, plan: Plan, warmup: DurationText | None = None) -> None:
         self.total_steps = plan.total_steps
@@ -30,14 +35,22 @@ class Constant:
         return self.warming(step) if step <= self.warmup_steps else self.warm(step)
 
     def warming(self, step: int) -> float:
+        """The multiplier during the warm-up."""
         return step / self.warmup_steps
 
     def warm(self, step: int) -> float:
+        """The multiplier after the warm-up."""
         return 1.0
 
 
 class Cosine(Constant):
-    """Half a cosine from the peak to `final`, which is reached as the run ends."""
+    """A linear warm-up, then cosine decay from the peak LR until the end of the run.
+
+    Args:
+        plan: The run's plan, which converts durations to steps.
+        warmup: How long the linear warm-up lasts. None means no warm-up.
+        final: The LR at the end of the run, as a fraction of the peak.
+    """
 
     def __init__(self, plan: Plan, warmup: DurationText | None = None, final: float = 0.0) -> None:
         super().__init__(plan, warmup)
@@ -50,7 +63,14 @@ class Cosine(Constant):
 
 
 class OneCycle(Cosine):
-    """Half a cosine up from `initial` during the warm-up, and half a cosine down to `final`."""
+    """The one-cycle policy: a cosine rise to the peak LR, then cosine decay.
+
+    Args:
+        plan: The run's plan, which converts durations to steps.
+        warmup: How long the rise lasts. None starts at the peak.
+        initial: The LR of the first step, as a fraction of the peak.
+        final: The LR at the end of the run, as a fraction of the peak.
+    """
 
     def __init__(
         self,
@@ -68,7 +88,14 @@ class OneCycle(Cosine):
 
 
 class Step(Constant):
-    """Multiplies the rate by `factor` once each milestone has been reached."""
+    """Step decay, like torch's MultiStepLR.
+
+    Args:
+        plan: The run's plan, which converts durations to steps.
+        milestones: The durations, from the start of the run, after which the LR drops.
+        factor: What the LR is multiplied by at each milestone.
+        warmup: How long the linear warm-up lasts. None means no warm-up.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The plan: a schedule resolved, once, into steps. Everything that counts time asks it."""
+"""The plan: the schedule converted to step numbers, once, before training starts."""
 
 import math
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from evenstep.errors import UserError
 
 
 def in_records(duration: Duration, ruler: Ruler) -> Fraction | None:
-    """The exact number of records, or None for the units that count steps."""
+    """The duration as an exact number of records, or None if its unit is batches or %."""
     if duration.unit == "records":
         return duration.amount
     if duration.unit != "epochs":
@@ -52,6 +52,7 @@ class Event:
         return step == self.last_step or self.count_until(step) > self.count_until(step - 1)
 
     def first_steps(self, most: int) -> list[int]:
+        """The first steps at which the event fires, up to `most` of them."""
         steps = [self.next_after(0)]
         while len(steps) < most and steps[-1] < self.last_step:
             steps.append(self.next_after(steps[-1]))
@@ -69,6 +70,18 @@ def make_event(every: Duration | None, ruler: Ruler, total_steps: int) -> Event:
 
 @dataclass(frozen=True)
 class Plan:
+    """How many steps a run has, and at which it validates, saves and logs. See `Schedule.resolve`.
+
+    Args:
+        ruler: Converts between steps, records, positions and epochs.
+        total_steps: The number of optimizer steps in the run.
+        validation: When to validate.
+        checkpoint: When to save a checkpoint.
+        log: When to log training metrics.
+        checkpoint_seconds: Seconds between checkpoints, if their interval is given as wall time.
+        validates_first: Whether to validate before the first step too.
+    """
+
     ruler: Ruler
     total_steps: int
     validation: Event
@@ -95,7 +108,7 @@ class Plan:
         return self.ruler.position_after(records)
 
     def position_before_end(self, duration: Duration) -> int:
-        """The position at which the run has this much left."""
+        """The position that lies this duration before the end of the run."""
         if (records := in_records(duration, self.ruler)) is not None:
             total = self.ruler.records_after(self.total_steps)
             return self.ruler.position_after(max(total - records, Fraction(0)))

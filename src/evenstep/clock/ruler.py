@@ -1,4 +1,4 @@
-"""The arithmetic between steps, records, positions and epochs."""
+"""Conversions between steps, records, positions and epochs."""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +11,10 @@ LastBatch = Literal["carry", "short", "drop"]
 
 @dataclass(frozen=True)
 class Ruler:
-    """Steps count from 1; "step 0" is the moment before training."""
+    """Converts between steps, records, positions and epochs.
+
+    Steps count from 1. "Step 0" is the moment before training.
+    """
 
     batch_size: int
     records_per_epoch: int | None
@@ -19,7 +22,7 @@ class Ruler:
 
     @cached_property
     def _epoch(self) -> tuple[int, int, int]:
-        """The steps, positions and trained records after which the batches' pattern repeats."""
+        """The steps, positions and trained records in one cycle of the batch sizes."""
         size, epoch = self.batch_size, self.records_per_epoch
         if epoch is None or self.last_batch == "carry":
             return 1, size, size
@@ -36,7 +39,7 @@ class Ruler:
 
     @property
     def batch_sizes(self) -> list[int]:
-        """The full batch, and the short one if there is one."""
+        """The size of a full batch, and of an epoch's short last batch if there is one."""
         trained = self._epoch[2]
         sizes = {min(self.batch_size, trained), trained % self.batch_size} - {0}
         return sorted(sizes, reverse=True)
@@ -63,7 +66,7 @@ class Ruler:
         return epochs * steps + -(-rest // self.batch_size)
 
     def position_after(self, records: Fraction | int) -> int:
-        """The position of the next record to train on, once this many have been."""
+        """The position of the next record to train on, after training on this many records."""
         _, length, trained = self._epoch
         epochs, rest = divmod(math.ceil(records), trained)
         return epochs * length + rest

@@ -14,6 +14,19 @@ MOST_RECORDS = 2**60
 
 @dataclass(frozen=True)
 class Schedule:
+    """The length of a run and its intervals, as durations such as `3epochs` or `500batches`.
+
+    Args:
+        kind: What an epoch is: the dataset's length, `records_per_epoch`, or undefined.
+        length: How long to train.
+        validate_every: The interval between validations, or `never`.
+        checkpoint_every: The interval between checkpoints, or `never`. May be wall time.
+        log_every: The interval between logs of training metrics, or `never`.
+        last_batch: An epoch's incomplete batch: `carry` fills it, `short` keeps it, `drop` skips.
+        records_per_epoch: The length of an epoch over all ranks. Only for `by_records`.
+        validate_first: Whether to validate before the first step too.
+    """
+
     kind: Literal["by_dataset", "by_records", "by_batches"]
     length: DurationText
     validate_every: DurationText = "never"
@@ -24,6 +37,7 @@ class Schedule:
     validate_first: bool = False
 
     def resolve(self, batch_size: int, dataset_size: int | None) -> Plan:
+        """Converts the durations to steps. `dataset_size` is None if the dataset has no length."""
         require_at_least("batch_size", batch_size, 1)
         ruler = Ruler(batch_size, self._epoch_length(dataset_size), self.last_batch)
         if ruler.trained_per_epoch == 0:

@@ -1,4 +1,4 @@
-"""Memory for large batches that is used again, since fresh pages cost more than filling them."""
+"""A pool of reusable batch buffers. Page faults on new memory cost more than filling it."""
 
 import math
 import weakref
@@ -12,7 +12,7 @@ class Buffers:
         self._free: list[np.ndarray] = []
 
     def floats(self, shape: tuple[int, ...]) -> torch.Tensor:
-        """Its memory comes back only when nothing refers to the tensor, or to a view of it."""
+        """An uninitialized float32 tensor. Its memory is reused once it and its views are freed."""
         size = math.prod(shape)
         memory = self._free.pop() if self._free else None
         if memory is None or len(memory) < size:

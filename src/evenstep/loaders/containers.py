@@ -1,4 +1,4 @@
-"""Reaches the tensors in a batch without knowing what else it holds."""
+"""Applies a function to the tensors in a nested batch of dicts, lists, tuples and dataclasses."""
 
 import copy
 import dataclasses
@@ -9,7 +9,7 @@ import torch
 
 
 def map_leaves(value: Any, is_leaf: Callable[[Any], bool], change: Callable[[Any], Any]) -> Any:
-    """Keeps the containers' types."""
+    """Applies `change` to each nested value that passes `is_leaf`. Containers keep their types."""
     if is_leaf(value):
         return change(value)
     if isinstance(value, Mapping):

@@ -1,4 +1,4 @@
-"""NVIDIA DALI as a decoder. Our stream says which record comes when, and where to crop it."""
+"""`loader=dali`: NVIDIA DALI decodes, while evenstep decides the order and the crops."""
 
 import io
 from collections import deque
@@ -11,7 +11,8 @@ import torch
 
 from evenstep.augment import CropFlip, Normalize, ResizedCrop
 from evenstep.errors import UserError, missing_extra
-from evenstep.loaders.feed import Feed, Loaded, check_counts
+from evenstep.loaders.base import Loaded, Loader
+from evenstep.loaders.feed import Feed, check_counts
 from evenstep.loaders.jpeg import plain_jpeg_size
 from evenstep.loaders.threads import default_threads
 from evenstep.samplers.stream import MicroBatch
@@ -20,7 +21,16 @@ from evenstep.sources.decoding import decode
 from evenstep.sources.image_files import ImageFiles
 
 
-class Dali:
+class Dali(Loader):
+    """Decodes, crops and normalizes the built-in image datasets with DALI, on the GPU if in use.
+
+    Args:
+        feed: The dataset, with its augmentation and device.
+        local_ranks: How many ranks share this machine's cores.
+        workers: DALI threads per rank. None chooses from the number of cores.
+        prefetch: How many micro-batches to load ahead.
+    """
+
     def __init__(
         self, feed: Feed, local_ranks: int = 1, workers: int | None = None, prefetch: int = 2
     ) -> None:
@@ -56,16 +66,13 @@ class Dali:
             except StopIteration:
                 return
             except RuntimeError:
-                for micro_batch in pending:  # the plain path names the record at fault
+                for micro_batch in pending:  # reread without DALI, to name the bad record
                     self.feed.read(micro_batch)
                 raise
             micro_batch = pending.popleft()
             labels = self.feed.source.targets[self.feed.in_source(micro_batch.records)]
             batch = [images, widened(as_tensor(labels))]
             yield self.feed.deliver(batch, micro_batch, augmented=True)
-
-    def close(self) -> None:
-        """A pipeline ends with the iteration that made it."""
 
     def _inputs(self, micro_batch: MicroBatch) -> list[Any]:
         """The images, and for each the corner and shape of its crop, its flip and any new size."""
@@ -95,7 +102,7 @@ class Dali:
                 image.save(plain := io.BytesIO(), "BMP")
                 content, shape = plain.getvalue(), (image.height, image.width)
         except UserError as error:
-            raise self.feed.blame(record, error) from error
+            raise self.feed.record_error(record, error) from error
         return np.frombuffer(content, np.uint8), shape
 
     def _pipeline(self, inputs: Iterator[list[Any]]) -> Any:
@@ -112,7 +119,7 @@ class Dali:
             self.workers,
             (device.index or 0) if on_gpu else None,
             prefetch_queue_depth=self.prefetch,
-            exec_dynamic=True,  # its outputs are ours to keep, so they need no copy
+            exec_dynamic=True,  # DALI then does not reuse its outputs, so they need no copy
         )
         with pipeline:
             count, layouts = 4 + self.resizes, ["" if self.has_files else "HWC"]

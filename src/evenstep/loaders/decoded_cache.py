@@ -27,14 +27,14 @@ _ROW_BYTES, _STAMP_BYTES = 40, 32
 
 class DecodedCache:
     def __init__(self, dataset: ImageFiles, short_side: int) -> None:
-        """Builds the file unless it is there. Ranks and jobs that want it meanwhile wait."""
+        """Builds the file unless it is there. Other ranks and jobs wait on a file lock."""
         self.dataset, self.short_side = dataset, short_side
         self.path = cache_path(f"decoded-v{FORMAT}", f"{dataset.identity()} {short_side}")
         self.stamp = hashlib.sha256(stamps(dataset.files()).tobytes()).digest()
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with Path(f"{self.path}.lock").open("a") as lock:
-                with suppress(OSError):  # without locks, each builds its own
+                with suppress(OSError):  # if locks are unsupported, each process builds it
                     fcntl.flock(lock, fcntl.LOCK_EX)
                     for partial in self.path.parent.glob(f".{self.path.name}.*.partial"):
                         partial.unlink()
@@ -69,14 +69,14 @@ class DecodedCache:
             for start in range(0, count, 256):
                 records = range(start, min(start + 256, count))
                 for record, (small, size) in zip(
-                    records, pool.map(self._small, records), strict=True
+                    records, pool.map(self._downsized, records), strict=True
                 ):
                     rows[record] = file.tell(), small.height, small.width, *size
                     file.write(small.tobytes())
                 bar.update(len(records))
             file.write(rows.tobytes() + self.stamp)
 
-    def _small(self, record: int) -> tuple[Image.Image, tuple[int, int]]:
+    def _downsized(self, record: int) -> tuple[Image.Image, tuple[int, int]]:
         image = decode(self.dataset.encoded(record), self.dataset.name_of(record))
         scale = min(self.short_side / min(image.size), 1)
         size = round(image.width * scale), round(image.height * scale)

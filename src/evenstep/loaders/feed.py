@@ -1,33 +1,23 @@
-"""What every loader is given, and the plain way to read it that the faster ones must match."""
+"""The input of every loader, and the reference way to read it, which fast loaders must match."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch.utils.data import default_collate
 
 from evenstep.augment import Augment, Mix, Place
 from evenstep.errors import UserError, require_at_least
-from evenstep.keys import Ints, seed_globals
+from evenstep.loaders.base import Loaded
 from evenstep.loaders.containers import to_device
+from evenstep.rng import Ints, seed_globals
 from evenstep.samplers.stream import MicroBatch
 from evenstep.sources.arrays import ArrayDataset
 from evenstep.sources.image_files import ImageFiles
 from evenstep.sources.splits import unwrapped
-
-Loaded = tuple[MicroBatch, Any]
-
-
-class Loader(Protocol):
-    description: str
-
-    def batches(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Loaded]:
-        """Each micro-batch with its data on the device, in order."""
-
-    def close(self) -> None: ...
 
 
 class RecordError(Exception):
@@ -35,8 +25,8 @@ class RecordError(Exception):
 
 
 def usable_cores() -> int:
-    if shared_out := os.environ.get("EVENSTEP_CORES"):  # by a sweep, among its jobs
-        return int(shared_out)
+    if assigned := os.environ.get("EVENSTEP_CORES"):  # a sweep sets this for each job
+        return int(assigned)
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
@@ -49,14 +39,27 @@ def check_counts(workers: int, prefetch: int) -> None:
 
 @dataclass(frozen=True)
 class Feed:
+    """Everything that a loader needs in order to turn record indices into a batch on the device.
+
+    Args:
+        dataset: A map-style or iterable dataset.
+        seed: The run's seed.
+        augment: The augmentation. The default does nothing.
+        collate: Combines a list of items into a batch. None uses torch's `default_collate`.
+        training: False for validation and test data.
+        device: The device to put batches on.
+        shuffle_buffer: For an iterable dataset: records shuffled at a time. None keeps its order.
+        largest_batch: The most records in a micro-batch, for loaders that preallocate memory.
+    """
+
     dataset: Any
     seed: int = 0
     augment: Augment = field(default_factory=Augment)
     collate: Callable[[list[Any]], Any] | None = None
     training: bool = True
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    shuffle_buffer: int | None = None  # for an iterable dataset
-    largest_batch: int = 1024  # for a loader that must make room in advance
+    shuffle_buffer: int | None = None
+    largest_batch: int = 1024
 
     @cached_property
     def _unwrapped(self) -> tuple[Any, Ints | None]:
@@ -64,15 +67,16 @@ class Feed:
 
     @property
     def source(self) -> Any:
-        """The dataset under any Subsets."""
+        """The dataset inside any Subset wrappers."""
         return self._unwrapped[0]
 
     def in_source(self, records: Ints) -> Ints:
+        """Converts indices into `dataset` to indices into `source`."""
         subset = self._unwrapped[1]
         return records if subset is None else subset[records]
 
     def is_plain(self, *kinds: type) -> bool:
-        """Whether the source is one of these, and no subclass has changed what an item is."""
+        """Whether the source is one of these classes, with `__getitem__` not overridden."""
         getter = getattr(type(self.source), "__getitem__", None)
         return any(getter is vars(kind)["__getitem__"] for kind in kinds)
 
@@ -80,7 +84,7 @@ class Feed:
         return Place(self.seed, positions, batch_start, self.training)
 
     def read(self, micro_batch: MicroBatch, get: Callable[[int], Any] | None = None) -> Any:
-        """A collated micro-batch on the CPU, a record at a time."""
+        """Reads and augments the records one by one, and collates them on the CPU."""
         get, augment = get or self.item, self.augment
         purpose = "record" if self.training else "validation record"
         items = []
@@ -94,7 +98,7 @@ class Feed:
                     place = self.place(range(position, position + 1), micro_batch.batch_start)
                     item = augment.record(item, place)
             except Exception as error:
-                raise self.blame(record, error) from error
+                raise self.record_error(record, error) from error
             items.append(item)
         return self._collated(items)
 
@@ -106,7 +110,7 @@ class Feed:
 
     @property
     def image_augment(self) -> Augment:
-        """The augmentation of single images, under any mixing of them."""
+        """The augmentation without its mixup or cutmix wrapper, if it has one."""
         return self.augment.base if type(self.augment) is Mix else self.augment
 
     def deliver(self, batch: Any, micro_batch: MicroBatch, augmented: bool = False) -> Loaded:
@@ -118,12 +122,12 @@ class Feed:
             batch = to_device(batch, self.device)
         if augmented and type(self.augment) is not Mix:
             return micro_batch, batch
-        finish = self.augment.mix if augmented else self.augment.batch  # type: ignore[attr-defined]
-        return micro_batch, finish(
-            batch, self.place(micro_batch.positions, micro_batch.batch_start)
-        )
+        place = self.place(micro_batch.positions, micro_batch.batch_start)
+        if augmented and isinstance(self.augment, Mix):
+            return micro_batch, self.augment.mix(batch, place)
+        return micro_batch, self.augment.batch(batch, place)
 
-    def blame(self, record: int, error: Exception) -> Exception:
+    def record_error(self, record: int, error: Exception) -> Exception:
         name = f"{'training' if self.training else 'validation'} record {record}"
         if isinstance(error, UserError):
             return UserError(f"{name}: {error}")

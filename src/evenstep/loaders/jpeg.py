@@ -1,4 +1,4 @@
-"""The fast way through an ordinary JPEG."""
+"""A fast path for decoding ordinary JPEGs."""
 
 import io
 
@@ -15,9 +15,9 @@ _ORIENTATION, _BLOCK = 0x0112, 16
 
 
 def plain_jpeg_size(content: bytes) -> tuple[int, int] | None:
-    """The height and width of a JPEG that is whole, upright, and RGB or grey.
+    """The height and width of a JPEG that is complete, has no EXIF rotation, and is RGB or grey.
 
-    Any other file gives None, and goes through `decode`, which knows what a viewer would show.
+    Returns None for any other file, which must go through the general `decode`.
     """
     if not (content.startswith(_START) and content.endswith(_END)):
         return None
@@ -31,11 +31,11 @@ def plain_jpeg_size(content: bytes) -> tuple[int, int] | None:
 
 
 def decode_top(content: bytes, size: tuple[int, int], rows: int, shrink: int) -> np.ndarray:
-    """At least so many rows of a plain JPEG of this size, as HWC at 1/`shrink` of its scale.
+    """Decodes at least the top `rows` rows of a plain JPEG, as HWC at 1/`shrink` scale.
 
-    Most of the work is reading the rows in turn. A header that claims fewer makes it stop early.
+    Rows are decoded from the top, so a smaller height in the header stops the decoder early.
     """
-    height, width = min(size[0], rows + _BLOCK), size[1]  # a block leans on the next for colour
+    height, width = min(size[0], rows + _BLOCK), size[1]  # chroma needs the next block too
     at = 2
     while content[at : at + 1] == b"\xff" and content[at + 1] in _BEFORE_THE_FRAME:
         at += 2 + int.from_bytes(content[at + 2 : at + 4], "big")
@@ -44,5 +44,5 @@ def decode_top(content: bytes, size: tuple[int, int], rows: int, shrink: int) ->
     else:
         height = size[0]
     least = {"min_height": -(-height // shrink), "min_width": -(-width // shrink)}
-    # Not strict, or the rows that are left over would count as damage.
+    # Not strict, or the rows that are left over would be reported as corruption.
     return simplejpeg.decode_jpeg(content, strict=False, **(least if shrink > 1 else {}))

@@ -1,4 +1,4 @@
-"""Gather, crop, flip and normalize in one compiled pass. `CropFlip` is its reference.
+"""Gather, crop, flip and normalize in one compiled pass. It must match `CropFlip`.
 
 Its loops are shaped for the vectorizer: whole rows, with unsigned indexes and no branch inside.
 """
@@ -13,9 +13,10 @@ _compiled = numba.njit(cache=True, nogil=True)
 def gather(
     images: np.ndarray, records: np.ndarray, moves: np.ndarray, scaling: np.ndarray, out: np.ndarray
 ) -> None:
-    """`out[n]` is the NCHW uint8 `images[records[n]]`, moved by `moves[n]`: down, across, flip.
+    """Writes `images[records[n]]` (NCHW uint8), shifted, flipped and normalized, to `out[n]`.
 
-    `scaling` is each channel's mean and 1/std. Outside the image it is black. Nothing is checked.
+    `moves[n]` is (vertical offset, horizontal offset, flip). `scaling` is each channel's mean and
+    1/std. Pixels outside the image are black. Indices are not bounds-checked.
     """
     if is_rgb := images.shape[1] == 3 and images.transpose(0, 2, 3, 1).flags.c_contiguous:
         images = images.transpose(0, 2, 3, 1)
@@ -73,6 +74,6 @@ def _normalize(
         return
     for channel in range(len(planes)):
         source, plane = image[channel * area :], planes[channel, margin:]
-        less, times = mean[channel], gain[channel]
+        channel_mean, channel_gain = mean[channel], gain[channel]
         for at in range(area):
-            plane[at] = (np.float32(source[at]) * unit - less) * times
+            plane[at] = (np.float32(source[at]) * unit - channel_mean) * channel_gain

@@ -10,18 +10,19 @@ from torch.utils.data import TensorDataset
 
 from evenstep.augment import CropFlip, Normalize
 from evenstep.errors import UserError
-from evenstep.keys import Ints
+from evenstep.loaders.base import Loaded, Loader
 from evenstep.loaders.buffers import Buffers
-from evenstep.loaders.feed import Feed, Loaded
+from evenstep.loaders.feed import Feed
+from evenstep.rng import Ints
 from evenstep.samplers.stream import MicroBatch
 from evenstep.sources.arrays import ArrayDataset, as_tensor, unit_range, widened
 
 # Larger arrays stay on the host, and leave the GPU to the model.
-_MOST_OF_GPU_MEMORY = 0.25
+_MAX_GPU_MEMORY_FRACTION = 0.25
 
 
 def obstacle(feed: Feed) -> str | None:
-    """Why this loader cannot serve the feed, if it cannot."""
+    """Why `Memory` cannot load this feed, or None if it can."""
     if not feed.is_plain(ArrayDataset, TensorDataset):
         return f"{type(feed.source).__name__} is not a plain ArrayDataset or TensorDataset"
     if feed.collate is not None:
@@ -29,8 +30,13 @@ def obstacle(feed: Feed) -> str | None:
     return None
 
 
-class Memory:
-    """`workers` is accepted so that a sweep over loaders can set it; there are none."""
+class Memory(Loader):
+    """Loads an ArrayDataset or TensorDataset by indexing whole micro-batches, with no workers.
+
+    Args:
+        feed: The dataset, with its augmentation and device.
+        workers: Ignored. It is accepted so that a sweep over loaders can set `loader.workers`.
+    """
 
     def __init__(self, feed: Feed, workers: int | None = None) -> None:
         if reason := obstacle(feed):
@@ -39,8 +45,8 @@ class Memory:
             )
         self.feed, self.dataset = feed, feed.source
         self._buffers = Buffers()
-        pace = "a record" if feed.augment.per_record else "a batch"
-        self.description = f"memory ({pace} at a time, no workers)"
+        unit = "a record" if feed.augment.per_record else "a batch"
+        self.description = f"memory ({unit} at a time, no workers)"
 
     def batches(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Loaded]:
         if self._is_fused():
@@ -85,7 +91,7 @@ class Memory:
         columns = [dataset.x, dataset.targets] if is_arrays else list(dataset.tensors)
         if device.type != "cuda":
             return columns
-        room = _MOST_OF_GPU_MEMORY * torch.cuda.get_device_properties(device).total_memory
+        room = _MAX_GPU_MEMORY_FRACTION * torch.cuda.get_device_properties(device).total_memory
         if sum(column.nbytes for column in columns) > room:
             return columns
         return [(as_tensor(column) if is_arrays else column).to(device) for column in columns]

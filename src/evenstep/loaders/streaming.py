@@ -10,8 +10,9 @@ from torch.utils.data import IterableDataset
 from tqdm import tqdm
 
 from evenstep.errors import UserError
+from evenstep.loaders.base import Loaded, Loader
 from evenstep.loaders.containers import map_leaves, map_tensors
-from evenstep.loaders.feed import Feed, Loaded, check_counts
+from evenstep.loaders.feed import Feed, check_counts
 from evenstep.loaders.worker_process import Failure, data_loader
 from evenstep.loaders.workers import default_workers
 from evenstep.samplers.stream import ENDLESS, MicroBatch
@@ -19,7 +20,9 @@ from evenstep.sources.digest import digest
 from evenstep.sources.iterables import Chunk, Lanes
 
 
-class Streaming:
+class Streaming(Loader):
+    """The loader that `in_workers` picks for an iterable dataset."""
+
     def __init__(
         self, feed: Feed, local_ranks: int = 1, workers: int | None = None, prefetch: int = 2
     ) -> None:
@@ -29,8 +32,8 @@ class Streaming:
         self.lanes = Lanes(feed.dataset, feed.seed, feed.shuffle_buffer if feed.training else None)
         self.workers = min(workers, self.lanes.count)
         self.description = f"workers ({self.workers} per rank, on an iterable)"
-        # Where reading can start again, at or before the records that were last handed out.
-        self.bookmark = self._start_of_pass(0, 0)
+        # Where a resume starts reading: at or before the most recently yielded records.
+        self.bookmark: dict[str, Any] = self._start_of_pass(0, 0)
         self._blocks: Any = None
 
     def notes(self) -> list[str]:
@@ -111,7 +114,7 @@ class Streaming:
         }
 
     def _read_blocks(self, at: dict[str, Any]) -> Iterator[tuple[list[Any], dict[str, Any]]]:
-        """Each block, with a bookmark from which it can be reached."""
+        """Yields each shuffled block, with a bookmark at or before its start."""
         passes, count = ENDLESS if self.feed.training else 1, max(self.workers, 1)
         readers = [
             self._reader(range(n, self.lanes.count, count), at, passes) for n in range(count)
@@ -140,7 +143,7 @@ class Streaming:
     def _reader(self, lanes: range, at: dict[str, Any], passes: int) -> Iterator[Any]:
         if self.workers == 0:
             return self.lanes.chunks(lanes, at, passes)
-        # A DataLoader each, so that a dataset that splits itself by worker sees only one.
+        # One DataLoader per worker, so that a dataset that shards by worker sees num_workers=1.
         reader = _Reader(self.lanes, lanes, at, passes)
         return iter(data_loader(reader, 1, prefetch_factor=self.prefetch * len(lanes)))
 
@@ -161,7 +164,7 @@ class _Reader(IterableDataset[Any]):
 
 
 class _Packed:
-    """A tensor sent as bytes. As it is, each would take a file descriptor."""
+    """A tensor sent between processes as bytes. A shared tensor would use a file descriptor."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.dtype, self.shape = tensor.dtype, tensor.shape

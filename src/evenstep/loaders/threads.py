@@ -1,4 +1,4 @@
-"""Photos, in threads. Decoding, resizing and the kernel all let go of the GIL."""
+"""`loader=threads`: loads photos in threads. Decoding, resizing and the kernel release the GIL."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -12,26 +12,27 @@ import torch
 
 from evenstep.augment.resized_crop import ResizedCrop, Window, resized
 from evenstep.errors import UserError, require_at_least
+from evenstep.loaders.base import Loaded, Loader
 from evenstep.loaders.buffers import Buffers
 from evenstep.loaders.decoded_cache import DecodedCache
-from evenstep.loaders.feed import Feed, Loaded, check_counts, usable_cores
+from evenstep.loaders.feed import Feed, check_counts, usable_cores
 from evenstep.loaders.jpeg import decode_top, plain_jpeg_size
 from evenstep.samplers.stream import MicroBatch
 from evenstep.sources.arrays import ArrayDataset
 from evenstep.sources.decoding import decode
 from evenstep.sources.image_files import ImageFiles
 
-_MOST_THREADS = 16  # more would only queue for the GIL
-_RECORDS_A_TASK = 4
+_MAX_THREADS = 16  # more would only queue for the GIL
+_RECORDS_PER_TASK = 4
 _FIRST = np.zeros(1, np.int64)
-_MOVES = np.array([[[0, 0, 0]], [[0, 0, 1]]], np.int64)  # as it is, and flipped
+_MOVES = np.array([[[0, 0, 0]], [[0, 0, 1]]], np.int64)  # not flipped, and flipped
 
-# The tasks of a micro-batch, and what gives it once they are done.
+# A micro-batch's futures, and the function that returns it once they are done.
 _Pending = tuple[list[Future[None]], Callable[[], Loaded]]
 
 
 def default_threads(local_ranks: int) -> int:
-    return max(1, min(_MOST_THREADS, usable_cores() // local_ranks))
+    return max(1, min(_MAX_THREADS, usable_cores() // local_ranks))
 
 
 def crops_photos(feed: Feed) -> bool:
@@ -39,8 +40,16 @@ def crops_photos(feed: Feed) -> bool:
     return is_recipe and feed.is_plain(ImageFiles)
 
 
-class Threads:
-    """With `augment=imagenet` the threads do everything. With any other they only decode."""
+class Threads(Loader):
+    """Decodes the built-in datasets in a thread pool, which also crops under `augment=imagenet`.
+
+    Args:
+        feed: The dataset, with its augmentation and device.
+        local_ranks: How many ranks share this machine's cores.
+        workers: Threads per rank. None chooses from the number of cores.
+        prefetch: How many micro-batches to load ahead.
+        cache: Cache decoded photos on disk, shrunk to this short side in pixels. None is off.
+    """
 
     def __init__(
         self,
@@ -113,11 +122,12 @@ class Threads:
                 try:
                     load(slot)
                 except Exception as error:
-                    raise self.feed.blame(int(micro_batch.records[slot]), error) from error
+                    raise self.feed.record_error(int(micro_batch.records[slot]), error) from error
 
         slots = range(len(micro_batch.positions))
         return [
-            pool.submit(task, slots[at : at + _RECORDS_A_TASK]) for at in slots[::_RECORDS_A_TASK]
+            pool.submit(task, slots[at : at + _RECORDS_PER_TASK])
+            for at in slots[::_RECORDS_PER_TASK]
         ]
 
     def _start_items(self, micro_batch: MicroBatch, pool: ThreadPoolExecutor) -> _Pending:
@@ -141,7 +151,7 @@ class Threads:
         records = feed.in_source(micro_batch.records)
         size = augment.size_at(feed.place(positions, micro_batch.batch_start))
         shape, on_cpu = (len(records), 3, size, size), feed.device.type == "cpu"
-        if on_cpu:  # the device is right here, so the threads normalize too
+        if on_cpu:  # there is no transfer to keep small, so the threads normalize too
             images = self._buffers.floats(shape)
         else:
             images = torch.empty(shape, dtype=torch.uint8, pin_memory=True)
@@ -173,9 +183,9 @@ class Threads:
         content = self.feed.source.encoded(record)
         if (found := plain_jpeg_size(content)) is not None:
             window = choose(*found)
-            # A JPEG decodes faster at 1/2, 1/4 or 1/8, where that leaves the output all its pixels.
+            # Decode at 1/2, 1/4 or 1/8 scale, which is faster, if the crop still covers `size`.
             shrink = max(n for n in (1, 2, 4, 8) if n == 1 or min(window[2:4]) >= n * size)
-            with suppress(ValueError):  # damage, on which `decode` has the last word
+            with suppress(ValueError):  # a damaged file falls through to `decode`
                 pixels = decode_top(content, found, window.top + window.height, shrink)
                 return _cut(pixels, window, 1 / shrink, 1 / shrink), window.flipped
         pixels = np.asarray(decode(content, self.feed.source.name_of(record)))
@@ -184,7 +194,7 @@ class Threads:
 
 
 def _cut(pixels: np.ndarray, window: Window, down: float, across: float) -> np.ndarray:
-    """The window, from a copy of its image at another scale."""
+    """Crops the window from a copy of its image that was scaled by `down` and `across`."""
 
     def span(start: int, length: int, scale: float, most: int) -> slice:
         first = min(round(start * scale), most - 1)

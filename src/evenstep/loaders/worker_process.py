@@ -1,4 +1,4 @@
-"""What happens inside a DataLoader worker, besides reading."""
+"""Setup of DataLoader workers: signal handling, and how they report errors."""
 
 import os
 import signal
@@ -23,7 +23,7 @@ SHARED_MEMORY_ADVICE = (
 
 @dataclass
 class Failure:
-    """An error as a value: raised inside the DataLoader, it would keep the workers alive."""
+    """A worker's error, sent as a value. Raising it in the DataLoader would keep workers alive."""
 
     kind: type[Exception]
     message: str
@@ -38,24 +38,27 @@ class Failure:
 
 
 def data_loader(dataset: Dataset[Any], workers: int, **options: Any) -> DataLoader[Any]:
-    """One that passes on whatever the dataset gives, as it is."""
+    """A DataLoader that does no batching or conversion of what the dataset returns."""
     return DataLoader(
         dataset,
         batch_size=None,
-        collate_fn=_as_it_is,
+        collate_fn=_identity,
         num_workers=workers,
-        worker_init_fn=_obey_only_the_parent,
-        generator=torch.Generator(),  # or starting it would draw from the global one
+        worker_init_fn=_init_worker,
+        generator=torch.Generator(),  # otherwise it would draw from the global generator
         **options,
     )
 
 
-def _as_it_is(value: Any) -> Any:
+def _identity(value: Any) -> Any:
     return value
 
 
-def _obey_only_the_parent(_worker: int) -> None:
-    """torchrun and Slurm signal every process, but a rank needs its workers until it has saved."""
+def _init_worker(_worker: int) -> None:
+    """Ignores stop signals that do not come from the parent rank.
+
+    torchrun and Slurm signal every process, but a rank needs its workers until it has saved.
+    """
     parent = os.getppid()
     if hasattr(signal, "sigwaitinfo"):
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)

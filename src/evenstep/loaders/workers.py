@@ -10,8 +10,9 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from evenstep.errors import UserError
+from evenstep.loaders.base import Loaded, Loader
 from evenstep.loaders.containers import map_tensors
-from evenstep.loaders.feed import Feed, Loaded, check_counts, is_out_of_shared_memory, usable_cores
+from evenstep.loaders.feed import Feed, check_counts, is_out_of_shared_memory, usable_cores
 from evenstep.loaders.worker_process import SHARED_MEMORY_ADVICE, Failure, data_loader
 from evenstep.samplers.stream import MicroBatch
 
@@ -20,7 +21,9 @@ def default_workers(local_ranks: int) -> int:
     return max(0, min(8, usable_cores() // local_ranks - 1))
 
 
-class Workers:
+class Workers(Loader):
+    """The loader that `in_workers` picks for a map-style dataset."""
+
     def __init__(
         self, feed: Feed, local_ranks: int = 1, workers: int | None = None, prefetch: int = 2
     ) -> None:
@@ -52,7 +55,7 @@ class Workers:
             return None
         if is_out_of_shared_memory(error):
             return UserError(SHARED_MEMORY_ADVICE)
-        pids, records = self._reader.doing[::2], self._reader.doing[1::2]
+        pids, records = self._reader.progress[::2], self._reader.progress[1::2]
         if int(found[1]) not in pids:
             return None
         record = records[pids.index(int(found[1]))]
@@ -93,19 +96,19 @@ class _Requests:
 class _Reader(Dataset[Any]):
     def __init__(self, feed: Feed, workers: int) -> None:
         self.feed = feed
-        # Each worker's process and record, where the rank can still see them if it dies.
-        self.doing: Any = multiprocessing.RawArray("q", 2 * workers) if workers else []
+        # Each worker's pid and current record, in shared memory, to report if the worker dies.
+        self.progress: Any = multiprocessing.RawArray("q", 2 * workers) if workers else []
 
     def __getitem__(self, micro_batch: MicroBatch) -> Any:
         slot = 2 * get_worker_info().id  # type: ignore[union-attr]
-        self.doing[slot] = multiprocessing.current_process().pid
+        self.progress[slot] = multiprocessing.current_process().pid
 
         def item(record: int) -> Any:
-            self.doing[slot + 1] = record
+            self.progress[slot + 1] = record
             return self.feed.item(record)
 
         try:
-            # Left to the queue's own thread, a lack of shared memory would be a silent hang.
+            # Share memory here: in the queue's feeder thread, running out would hang silently.
             return map_tensors(self.feed.read(micro_batch, item), torch.Tensor.share_memory_)
         except Exception as error:
             return Failure.of(error)

@@ -1,6 +1,7 @@
-"""Which record stands at each position, and which positions each rank trains on."""
+"""Samplers: which record is at each position, and which positions each rank trains on."""
 
 from evenstep.samplers.balanced import Balanced
+from evenstep.samplers.base import Sampler
 from evenstep.samplers.mixture import Mixture
 from evenstep.samplers.partial import Partial
 from evenstep.samplers.pk import PK
@@ -9,4 +10,14 @@ from evenstep.samplers.shuffle import Shuffle
 from evenstep.samplers.triplet import Triplet
 from evenstep.samplers.weighted import Weighted
 
-__all__ = ["PK", "Balanced", "Mixture", "Partial", "Sequential", "Shuffle", "Triplet", "Weighted"]
+__all__ = [
+    "PK",
+    "Balanced",
+    "Mixture",
+    "Partial",
+    "Sampler",
+    "Sequential",
+    "Shuffle",
+    "Triplet",
+    "Weighted",
+]

@@ -1,18 +1,25 @@
+"""`sampler=balanced`: class-balanced sampling."""
+
 from collections.abc import Sequence
 
 import numpy as np
 
 from evenstep.errors import UserError
-from evenstep.keys import Ints, below, derive, root_key
+from evenstep.rng import Ints, below, derive, root_key
+from evenstep.samplers.base import Sampler
 from evenstep.samplers.classes import Classes
 from evenstep.samplers.coverage import by_class
 from evenstep.samplers.weighted import draw
 
 
-class Balanced:
+class Balanced(Sampler):
     """Draws a class, and then one of its records, with replacement.
 
-    `exponent` 1 makes the classes equally likely, and 0 leaves them as common as they are.
+    Args:
+        targets: The class label of each record.
+        seed: The run's seed.
+        exponent: 1 makes all classes equally likely, and 0 keeps their natural frequencies.
+        classes: The class names, used in warnings.
     """
 
     def __init__(

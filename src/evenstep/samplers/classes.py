@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from evenstep.errors import UserError
-from evenstep.keys import Ints
+from evenstep.rng import Ints
 
 
 class Classes:
-    """Only classes that have records, in the order of their labels."""
+    """Record indices grouped by class, in label order. Classes with no records are left out."""
 
     def __init__(
         self, sampler: str, targets: np.ndarray | None, names: Sequence[str] | None

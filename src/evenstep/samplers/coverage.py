@@ -22,7 +22,7 @@ def repeated(what: str, visits: float, average: float) -> list[str]:
 
 
 def by_class(classes: Classes, draws: np.ndarray) -> list[str]:
-    """For a sampler that draws so many records of each class, with replacement."""
+    """Warnings for sampling with replacement, given the expected number of draws per class."""
     visits, size = draws / classes.sizes, len(classes.records)
     most = int(visits.argmax())
     what = f"Each of the {classes.sizes[most]:,} record(s) of class {classes.name(most)}"

@@ -1,3 +1,5 @@
+"""`sampler=mixture`: several datasets, interleaved in fixed proportions."""
+
 import math
 from collections.abc import Mapping
 from fractions import Fraction
@@ -5,16 +7,23 @@ from fractions import Fraction
 import numpy as np
 
 from evenstep.errors import UserError, nearest
-from evenstep.keys import Ints, derive, root_key
+from evenstep.rng import Ints, derive, root_key
+from evenstep.samplers.base import Sampler
 from evenstep.samplers.coverage import never_reached, repeated
 from evenstep.samplers.permutation import permute
 
-# Shares that need a longer pattern than this are rounded to it.
+# The parts alternate in a repeating pattern. Shares are rounded to keep it about this short.
 _LONGEST_PATTERN = 100_000
 
 
-class Mixture:
-    """Interleaves a dataset's parts evenly at their shares. Each walks its own shuffled passes."""
+class Mixture(Sampler):
+    """Interleaves a dataset's parts evenly. Each part is read in its own shuffled passes.
+
+    Args:
+        parts: The name and size of each part, in record order.
+        seed: The run's seed.
+        shares: The relative share of each part, as a list or by name. None means equal shares.
+    """
 
     def __init__(
         self,
@@ -72,7 +81,7 @@ class Mixture:
 
 
 def _counts(shares: list[float]) -> Ints:
-    """The smallest whole numbers in the proportion of the shares, as they were written."""
+    """The smallest integers in the same ratio as the shares, read as exact decimals."""
     exact = [Fraction(str(share)) for share in shares]
     exact = [share / sum(exact) for share in exact]
     length = min(math.lcm(*(share.denominator for share in exact)), _LONGEST_PATTERN)

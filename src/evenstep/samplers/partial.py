@@ -1,15 +1,24 @@
+"""`sampler=partial`: a new random subset each epoch."""
+
 import numpy as np
 
 from evenstep.errors import UserError, require_at_least
-from evenstep.keys import Ints, derive, root_key
+from evenstep.rng import Ints, derive, root_key
+from evenstep.samplers.base import Sampler
 from evenstep.samplers.coverage import never_reached
 from evenstep.samplers.permutation import permute
 
 
-class Partial:
+class Partial(Sampler):
     """Draws one random subset of `size` records after another, each without replacement.
 
-    A subset larger than the dataset is whole passes first, and then a part of one.
+    A subset larger than the dataset consists of full passes, followed by part of a pass.
+
+    Args:
+        dataset_size: The number of records in the training set.
+        seed: The run's seed.
+        records_per_epoch: The length of an epoch, or None if the schedule has no epochs.
+        size: The number of records in a subset, over all ranks. None uses `records_per_epoch`.
     """
 
     def __init__(

@@ -1,12 +1,12 @@
-"""A keyed permutation of range(size) that needs no table."""
+"""A pseudo-random permutation of range(size), computed per element and never stored."""
 
 import math
 
 import numpy as np
 
-from evenstep.keys import Ints, Keys, derive
+from evenstep.rng import Ints, Keys, derive
 
-# Four rounds would do for large sizes. Small ones mix slowly, and need these to be uniform.
+# Four rounds would do for large sizes. Small sizes need this many to shuffle uniformly.
 _ROUNDS = 12
 
 

@@ -1,18 +1,28 @@
+"""`sampler=pk`: P x K batches for metric learning."""
+
 from collections.abc import Sequence
 
 import numpy as np
 
 from evenstep.errors import UserError, require_at_least
-from evenstep.keys import Ints, derive, root_key
+from evenstep.rng import Ints, derive, root_key
+from evenstep.samplers.base import Sampler
 from evenstep.samplers.classes import Classes
 from evenstep.samplers.coverage import by_class
 from evenstep.samplers.permutation import permute
 
 
-class PK:
-    """Each batch is P different labels with `k` different records each, side by side.
+class PK(Sampler):
+    """Each batch has P different labels, with `k` different records of each placed consecutively.
 
-    A class with fewer than `k` records gives all that it has, and then repeats them.
+    A class with fewer than `k` records uses all of them, and then repeats them.
+
+    Args:
+        targets: The class label of each record.
+        seed: The run's seed.
+        batch_size: The number of records in a step, over all ranks. P is `batch_size / k`.
+        k: The number of records per label.
+        classes: The class names, used in warnings.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""A torch Sampler or batch sampler, made to answer by position."""
+"""Adapts a torch Sampler or batch sampler to lookup by position."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from evenstep.errors import UserError
-from evenstep.keys import Ints, seed_globals
+from evenstep.rng import Ints, seed_globals
+from evenstep.samplers.base import Sampler
 
-# The global generators are keyed anew for each chunk, so that nothing drawn in between counts.
+# The global generators are reseeded for each chunk, so other code's draws cannot affect it.
 _CHUNK = 1024
 
 
-class Replayed:
-    """Runs the sampler alike on every rank. A position can only be reached by drawing up to it."""
+class Replayed(Sampler):
+    """Runs the same torch sampler on every rank. To reach a position, it iterates up to it."""
 
     _drawn: Ints  # the records from position `_start` on
 

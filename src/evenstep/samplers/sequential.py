@@ -1,9 +1,16 @@
-from evenstep.keys import Ints
+"""`sampler=sequential`: no shuffling."""
+
+from evenstep.rng import Ints
+from evenstep.samplers.base import Sampler
 from evenstep.samplers.coverage import never_reached
 
 
-class Sequential:
-    """Walks the dataset in its own order, pass after pass."""
+class Sequential(Sampler):
+    """Reads the dataset in index order, and starts over at the end.
+
+    Args:
+        dataset_size: The number of records in the training set.
+    """
 
     def __init__(self, dataset_size: int) -> None:
         self.dataset_size = dataset_size

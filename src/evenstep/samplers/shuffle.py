@@ -1,15 +1,21 @@
+"""`sampler=shuffle`: the default, like a DataLoader with `shuffle=True`."""
+
 import numpy as np
 
 from evenstep.errors import require_at_least
-from evenstep.keys import Ints, derive, root_key
+from evenstep.rng import Ints, derive, root_key
+from evenstep.samplers.base import Sampler
 from evenstep.samplers.coverage import never_reached
 from evenstep.samplers.permutation import permute
 
 
-class Shuffle:
-    """Walks the dataset pass after pass, each pass in a fresh order.
+class Shuffle(Sampler):
+    """Reads every record once per pass, and reshuffles for each pass.
 
-    An iterable dataset has no such order. It is shuffled `buffer` records at a time instead.
+    Args:
+        dataset_size: The number of records in the training set.
+        seed: The run's seed.
+        buffer: For an iterable dataset only: how many records are shuffled at a time.
     """
 
     def __init__(self, dataset_size: int, seed: int, buffer: int = 1000) -> None:

@@ -1,4 +1,4 @@
-"""How a step's batch is cut into micro-batches and dealt to the ranks."""
+"""How a step's batch is split into micro-batches, and which rank gets each."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from evenstep.errors import UserError, require_at_least
 
 
 def share(count: int, parts: int, part: int) -> slice:
-    """One of `parts` contiguous, near-equal shares. The first ones take the remainder."""
+    """Slice number `part` of `parts` contiguous, near-equal slices. The first ones are longer."""
     size, remainder = divmod(count, parts)
     start = part * size + min(part, remainder)
     return slice(start, start + size + (part < remainder))
@@ -15,12 +15,14 @@ def share(count: int, parts: int, part: int) -> slice:
 
 @dataclass(frozen=True)
 class Slicing:
+    """Splits a step's batch across ranks, and into micro-batches for gradient accumulation."""
+
     world_size: int = 1
     micro_batch_size: int | None = None
-    group_size: int = 1  # so many neighbours stay in one micro-batch
+    group_size: int = 1  # this many consecutive records stay in one micro-batch
 
     def check(self, ruler: Ruler, pattern_size: int = 1) -> None:
-        """`pattern_size` is the sampler's: every batch must start at a multiple of it."""
+        """Refuses sizes that cannot be split. Batches must start at multiples of `pattern_size`."""
         if self.micro_batch_size is not None:
             require_at_least("micro_batch_size", self.micro_batch_size, 1)
         if ruler.batch_size < self.world_size:

@@ -2,23 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
 from evenstep.clock import Plan
-from evenstep.keys import Ints
+from evenstep.rng import Ints
+from evenstep.samplers.base import Sampler
 from evenstep.samplers.slicing import Slicing
 
-# A sampler costs more per call than per position, so it is asked for this many at once.
+# A call to the sampler has a high fixed cost, so it is asked for this many positions at once.
 _BLOCK = 8192
 
-ENDLESS = 2**62  # stands for the length of an iterable
-
-
-class Sampler(Protocol):
-    def records_at(self, positions: Ints) -> Ints:
-        """The record at each position: a pure function, of any positions in any order."""
+ENDLESS = 2**62  # used as the length of an iterable dataset
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +31,7 @@ class Stream:
     rank: int = 0
 
     def micro_batches(self, after_step: int = 0) -> Iterator[MicroBatch]:
-        """Runs straight through epoch ends, and computes nothing for earlier steps."""
+        """This rank's micro-batches after `after_step`, with no pause at the end of an epoch."""
         block, records = range(0), np.empty(0, dtype=np.int64)
         for step in self.plan.steps(after_step):
             batch = self.plan.ruler.positions(step)

@@ -1,19 +1,27 @@
+"""`sampler=triplet`: triplets for metric learning."""
+
 from collections.abc import Sequence
 
 import numpy as np
 
 from evenstep.errors import UserError
-from evenstep.keys import Ints, below, derive, root_key
+from evenstep.rng import Ints, below, derive, root_key
+from evenstep.samplers.base import Sampler
 from evenstep.samplers.classes import Classes
 from evenstep.samplers.coverage import never_reached
 from evenstep.samplers.permutation import permute
 
 
-class Triplet:
-    """Anchor, positive, negative, and again. The anchors walk the dataset in shuffled passes.
+class Triplet(Sampler):
+    """Yields (anchor, positive, negative) triplets. The anchors come in shuffled passes.
 
     The positive is another record of the anchor's class, and the negative any record of another
     class. A record that is alone in its class serves only as a negative.
+
+    Args:
+        targets: The class label of each record.
+        seed: The run's seed.
+        classes: The class names, used in warnings.
     """
 
     group_size = pattern_size = 3

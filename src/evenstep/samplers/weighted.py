@@ -1,21 +1,29 @@
+"""Weighted random sampling. `evenstep.sources.weights` reads the weights from the config."""
+
 import numpy as np
 
 from evenstep.errors import UserError
-from evenstep.keys import Ints, derive, root_key, uniform
+from evenstep.rng import Ints, derive, root_key, uniform
+from evenstep.samplers.base import Sampler
 from evenstep.samplers.coverage import never_reached, repeated
 
 
 def draw(cumulative: np.ndarray, key: int, positions: Ints) -> Ints:
-    """An index for each position, as likely as its step in the cumulative weights is high."""
-    heights = uniform(derive(key, positions)) * cumulative[-1]
-    # Rounding can reach the very top, which belongs to the last index with any weight.
+    """Draws an index for each position, in proportion to the weights summed in `cumulative`."""
+    thresholds = uniform(derive(key, positions)) * cumulative[-1]
+    # Rounding can give exactly the total. Clamp it, so that it picks the last nonzero weight.
     return np.searchsorted(
-        cumulative, np.minimum(heights, np.nextafter(cumulative[-1], 0)), "right"
+        cumulative, np.minimum(thresholds, np.nextafter(cumulative[-1], 0)), "right"
     )
 
 
-class Weighted:
-    """Draws each position's record on its own, with replacement, in proportion to its weight."""
+class Weighted(Sampler):
+    """Draws records independently and with replacement, like torch's WeightedRandomSampler.
+
+    Args:
+        weights: The relative weight of each record: finite, zero or above, and not all zero.
+        seed: The run's seed.
+    """
 
     def __init__(self, weights: np.ndarray, seed: int) -> None:
         weights = np.asarray(weights, dtype=np.float64)

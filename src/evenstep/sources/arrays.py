@@ -1,4 +1,4 @@
-"""Datasets that are arrays, which a loader can gather from a whole batch at a time."""
+"""Datasets held in arrays, from which a loader can index a whole batch at once."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,10 +16,15 @@ def unit_range(images: torch.Tensor) -> torch.Tensor:
 
 
 class ArrayDataset(Dataset[tuple[torch.Tensor, torch.Tensor]]):
-    """Pairs of `x[i]` and `y[i]`, from NumPy arrays or tensors.
+    """A dataset of `(x[i], y[i])` pairs, from NumPy arrays or tensors.
 
     uint8 images (NHW, NHWC or NCHW) are stored as they are and come out as floats from 0 to 1,
     channels first. Other floats come out as float32, and integers as int64.
+
+    Args:
+        x: The inputs, one per record.
+        y: The labels or targets, one per record.
+        classes: The class names in label order, if there are any.
     """
 
     def __init__(self, x: Any, y: Any, classes: Sequence[str] | None = None) -> None:
@@ -44,7 +49,7 @@ class ArrayDataset(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         return self.widen(x, y)
 
     def widen(self, x: torch.Tensor, y: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """From the stored types to the model's, for one record or a batch. Images stay uint8."""
+        """Casts a record or a batch to float32 or int64. Images stay uint8."""
         return x if self.holds_images else widened(x), widened(y)
 
 
@@ -62,6 +67,6 @@ def widened(tensor: torch.Tensor) -> torch.Tensor:
 def _channels_first(images: np.ndarray) -> np.ndarray:
     if images.ndim == 3:
         return images[:, None]
-    if images.shape[1] > images.shape[3]:  # of the two ends, the shorter holds the channels
+    if images.shape[1] > images.shape[3]:  # the shorter of the two axes is the channels
         return images.transpose(0, 3, 1, 2)
     return images

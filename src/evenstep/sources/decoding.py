@@ -1,4 +1,4 @@
-"""From an image file's bytes to the RGB picture that a viewer shows."""
+"""Decodes an image file's bytes to RGB, as an image viewer would show it."""
 
 import io
 
@@ -11,7 +11,7 @@ SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".avif"),
 )
-# Pillow knows others, and hands some of them to outside programs.
+# Pillow supports more formats, but runs external programs for some of them.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 MOST_PIXELS = Image.MAX_IMAGE_PIXELS or 2**31  # beyond this Pillow warns, and at twice it refuses
 
@@ -21,7 +21,7 @@ class Unreadable(UserError):
 
 
 def is_clutter(name: str) -> bool:
-    """What notebooks, macOS and network drives leave among a user's files."""
+    """Whether this is a hidden or system file, as left by notebooks, macOS or network drives."""
     return name.startswith(".") or name in ("__MACOSX", "@eaDir", "__pycache__")
 
 
@@ -30,7 +30,7 @@ def decode(content: bytes, name: str) -> Image.Image:
         Image.init()
         formats = [each for each in _FORMATS if each in Image.OPEN]
         return as_shown(Image.open(io.BytesIO(content), formats=formats))
-    except Exception as error:  # decoders raise all kinds
+    except Exception as error:  # decoders raise many exception types
         unknown = isinstance(error, Image.UnidentifiedImageError)
         cause = "it is empty" if not content else "it is not an image" if unknown else error
         raise unreadable(name, cause) from error
@@ -44,7 +44,7 @@ def unreadable(name: str, cause: object) -> Unreadable:
 
 
 def as_shown(image: Image.Image) -> Image.Image:
-    """Upright, 8 bits a channel, and on white where it is transparent."""
+    """Applies the EXIF rotation, converts to 8-bit RGB, and makes transparent areas white."""
     image.load()
     if image.getexif().get(0x0112, 1) != 1:
         image = ImageOps.exif_transpose(image)

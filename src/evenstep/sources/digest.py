@@ -1,4 +1,4 @@
-"""A hash of what an item holds, to tell whether two are the same."""
+"""Hashes the content of a dataset item, to tell whether two items are equal."""
 
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -31,5 +31,5 @@ def _pieces(value: Any) -> Iterator[bytes]:
         yield value
     elif isinstance(value, str | int | float):
         yield repr(value).encode()
-    else:  # its repr might hold an address
+    else:  # its repr might contain a memory address
         yield from _pieces(getattr(value, "__dict__", type(value).__name__))

@@ -1,4 +1,4 @@
-"""Facts found in the data, which a config asks for as `${data:name}`."""
+"""Values that a config reads from the data with `${data:name}`, such as the number of classes."""
 
 import copy
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from evenstep.errors import UserError, nearest
-from evenstep.keys import seed_globals
+from evenstep.rng import seed_globals
 from evenstep.sources.images import image_tensor, input_of
 from evenstep.sources.labels import classes_of, targets_of
 from evenstep.sources.splits import Splits, is_iterable

@@ -1,18 +1,18 @@
-"""Tells whether a checkpoint's stream is still the one that the data and the sampler give."""
+"""A fingerprint of the data and its order, so that a resume can detect a change to either."""
 
 from typing import Any
 
 import numpy as np
 
-from evenstep.keys import STREAM_VERSION
-from evenstep.samplers.stream import Sampler
+from evenstep.rng import STREAM_VERSION
+from evenstep.samplers.base import Sampler
 from evenstep.sources.digest import digest
 from evenstep.sources.labels import classes_of, targets_of
 from evenstep.sources.splits import is_iterable, length_of
 
 
 def fingerprint(dataset: Any, sampler: Sampler) -> dict[str, Any]:
-    """Reads no record."""
+    """The dataset's size, and hashes of its labels and first sampled indices. Loads no record."""
     found: dict[str, Any] = {"version": STREAM_VERSION, "dataset size": length_of(dataset)}
     if not is_iterable(dataset):
         targets = targets_of(dataset)

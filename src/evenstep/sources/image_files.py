@@ -1,4 +1,4 @@
-"""Labelled images that are kept encoded, each in a file or in a part of one."""
+"""A dataset of labelled images that are decoded on demand, from files or tar members."""
 
 import hashlib
 import os
@@ -36,7 +36,7 @@ def existing_root(root: str | None, kind: str) -> Path:
 
 
 def labels_as_targets(index: Index, classes: Sequence[str], where: object) -> np.ndarray:
-    """Numbers an index's labels by the given classes, so that a missing class shifts nothing."""
+    """Maps an index's labels to indices into `classes`, so that all splits number them alike."""
     numbers = {name: number for number, name in enumerate(classes)}
     names = list(Texts(index["label_names"]))
     for used in np.unique(index["labels"]):
@@ -55,7 +55,7 @@ class ImageFiles(Dataset[tuple[torch.Tensor, int]]):
         self, root: Path, names: Texts, targets: np.ndarray, classes: Sequence[str]
     ) -> None:
         self.root, self.names, self.targets, self.classes = root, names, targets, list(classes)
-        self.rows = np.arange(len(names))  # of the index; a split or a skip leaves some out
+        self.rows = np.arange(len(names))  # each record's row in the index; some may be unused
         self.weights: np.ndarray | None = None
         self.plan_notes: list[str] = []
 
@@ -81,11 +81,11 @@ class ImageFiles(Dataset[tuple[torch.Tensor, int]]):
             raise unreadable(self.name_of(record), error.strerror) from error
 
     def files(self) -> Iterator[str]:
-        """The files whose change would change a record."""
+        """The files that the records are read from. A change to one invalidates the caches."""
         return map(self.name_of, range(len(self)))
 
     def identity(self) -> str:
-        """Names this list of records, for the caches that are made from it."""
+        """A cache key for this list of records."""
         digest = hashlib.sha256(self.names.packed.tobytes() + self.rows.tobytes()).hexdigest()
         return f"{self.root} {digest}"
 

@@ -14,7 +14,7 @@ _IMAGE_KEYS = ("image", "img", "pixel_values", "input", "x")
 
 
 def input_of(item: Any) -> Any:
-    """The first of a tuple, the image of a dict, or the item itself."""
+    """The model's input: a tuple's first element, a dict's image entry, or the item itself."""
     if isinstance(item, Mapping):
         return item[_image_key(item)]
     return item[0] if isinstance(item, tuple | list) else item
@@ -29,7 +29,7 @@ def with_input(item: Any, value: Any) -> Any:
 
 
 def image_tensor(image: Any) -> torch.Tensor:
-    """Channels first, in the type that it has: a PIL image, an HWC array or a CHW tensor."""
+    """Converts a PIL image, an HWC array or a CHW tensor to a CHW tensor, without rescaling."""
     if isinstance(image, Image.Image):
         image = np.array(image if image.mode == "L" else as_shown(image))
     if isinstance(image, np.ndarray) and image.ndim in (2, 3):

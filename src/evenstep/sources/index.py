@@ -21,7 +21,7 @@ _SETTLED_NANOSECONDS = 2 * 10**9
 
 
 class Texts:
-    """Strings in one array. A list's reference counts would copy it into every worker."""
+    """Strings packed in one array. With a list, refcount writes would copy it into each worker."""
 
     def __init__(self, packed: np.ndarray) -> None:
         self.packed = packed
@@ -52,7 +52,7 @@ def cache_path(kind: str, identity: str) -> Path:
 
 
 def stamps(paths: Iterable[str]) -> np.ndarray:
-    """The time of change and the size of each file or folder."""
+    """The modification time and the size of each file or folder."""
 
     def stamp(path: str) -> tuple[int, int]:
         try:
@@ -65,7 +65,7 @@ def stamps(paths: Iterable[str]) -> np.ndarray:
 
 
 def cached(kind: str, identity: str, build: Callable[[], tuple[Index, Iterable[str]]]) -> Index:
-    """`build` returns the index, and the paths whose change makes it stale."""
+    """Loads an index from the cache, or calls `build` for it and the paths that it depends on."""
     path = cache_path(f"{kind}-v{FORMAT}", identity).with_suffix(".npz")
     with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
         with np.load(path) as stored:
@@ -76,7 +76,7 @@ def cached(kind: str, identity: str, build: Callable[[], tuple[Index, Iterable[s
     watched = pack(paths)
     current = stamps(Texts(watched))
     if not len(current) or current[:, 0].max() < started - _SETTLED_NANOSECONDS:
-        with suppress(OSError):  # with nowhere to keep it, it is built again next time
+        with suppress(OSError):  # if the cache is not writable, it is rebuilt next time
             path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path) as file:
                 np.savez(file, stamps=current, watched=watched, **index)  # type: ignore[arg-type]

@@ -1,7 +1,8 @@
-"""Lays positions over an iterable dataset, in an order that no rank or worker count changes.
+"""Reads an iterable dataset in an order that does not depend on the number of ranks or workers.
 
-A dataset that offers shards is read in up to `MOST_LANES` lanes; any other is one lane. A block
-is one chunk from each lane that still has records, and it is shuffled as a whole.
+A lane is a group of shards that one reader goes through in order. A sharded dataset has up to
+`MOST_LANES` lanes, and any other has one. A chunk is a run of consecutive records of one lane.
+A block is one chunk from each unfinished lane, and serves as the shuffle buffer.
 """
 
 import copy
@@ -14,13 +15,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from evenstep.keys import derive, derive_one, root_key, seed_globals
+from evenstep.rng import derive, derive_one, root_key, seed_globals
 from evenstep.samplers.permutation import permute
 
 MOST_LANES = 8
 _UNSHUFFLED_BLOCK = 256
 
-# How far a lane has been read: which of its shards, and that shard's own state.
+# How far a lane has been read: its current shard, and that shard's state_dict.
 Mark = dict[str, Any]
 
 
@@ -48,7 +49,7 @@ class Lanes:
         return permute(np.arange(size), size, derive(key, np.full(size, block))).tolist()
 
     def chunks(self, mine: Sequence[int], bookmark: dict[str, Any], passes: int) -> Iterator[Chunk]:
-        """The chunks of some lanes from a bookmark on, in the order in which blocks take them."""
+        """The chunks of the lanes `mine`, round-robin, starting from a bookmark."""
         block, marks = bookmark["block"], bookmark["marks"]
         for number in range(bookmark["pass"], passes):
             live = {n: self._read(n, number, block, marks[n]) for n in mine if n in marks}
@@ -88,12 +89,12 @@ class Lanes:
 
 
 def _offers_shards(dataset: Any) -> bool:
-    """As Hugging Face's streaming datasets do."""
+    """Whether it has the sharding interface of Hugging Face's streaming datasets."""
     return isinstance(getattr(dataset, "num_shards", None), int) and hasattr(dataset, "shard")
 
 
 def _keeps_state(dataset: Any) -> bool:
-    """Whether it has a state that a checkpoint could give back."""
+    """Whether it has a state_dict that loads from a checkpoint with `weights_only=True`."""
     if not (hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")):
         return False
     try:

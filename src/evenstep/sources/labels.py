@@ -1,4 +1,4 @@
-"""A dataset's labels and class names, found where torchvision keeps them."""
+"""A dataset's labels and class names, from torchvision's `targets` and `classes` attributes."""
 
 from typing import Any
 

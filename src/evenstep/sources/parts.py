@@ -12,7 +12,11 @@ from evenstep.sources.splits import checked, is_iterable, unwrapped
 
 
 class Parts(ConcatDataset[Any]):
-    """A ConcatDataset whose parts have names, and agree on what each label means."""
+    """A ConcatDataset with named parts, for `sampler=mixture`.
+
+    Args:
+        **parts: The map-style datasets, by name. Those that list `classes` must list the same.
+    """
 
     def __init__(self, **parts: Any) -> None:
         for name, part in parts.items():
@@ -41,7 +45,7 @@ def parts_of(dataset: Any) -> dict[str, int]:
 
 
 def locate(dataset: Any, record: int) -> tuple[Any, int]:
-    """The innermost dataset that holds a record, and its number there."""
+    """The innermost dataset that holds a record, and the record's index in it."""
     dataset, subset = unwrapped(dataset)
     record = record if subset is None else int(subset[record])
     if not isinstance(dataset, ConcatDataset):

@@ -8,7 +8,7 @@ import numpy as np
 from torch.utils.data import IterableDataset, Subset
 
 from evenstep.errors import UserError, require_at_least
-from evenstep.keys import Ints, derive, root_key
+from evenstep.rng import Ints, derive, root_key
 from evenstep.sources.labels import targets_of
 
 
@@ -22,7 +22,7 @@ class Splits:
 
 @dataclass(frozen=True, kw_only=True)
 class Holdout:
-    """The `dataset` keys that carve a validation set from the training set."""
+    """The `dataset` keys that hold out a validation set from the training set."""
 
     val_fraction: float = 0.0
     folds: int | None = None
@@ -49,7 +49,7 @@ class Holdout:
         return f"folds={self.folds}" if self.folds else f"val_fraction={self.val_fraction}"
 
     def carve(self, dataset: Any) -> tuple[Ints, Ints]:
-        """The records to keep and those to hold out, the same for every seed of a run."""
+        """The training and validation indices. They depend on `split_seed`, not the run's seed."""
         if is_iterable(dataset):
             raise UserError(
                 f"dataset.{self.key} needs random access, but dataset.train is an iterable.\n"
@@ -58,7 +58,7 @@ class Holdout:
         keys = derive(root_key(self.split_seed, "split"), np.arange(len(dataset)))
         targets = targets_of(dataset)
         order = np.lexsort((keys,) if targets is None else (keys, targets))
-        # Evenly spaced picks from records grouped by class take each class's share, to within one.
+        # Stratifies: evenly spaced picks from records sorted by class keep the class ratios.
         if self.folds:
             picks = np.arange(self.fold, len(order), self.folds)
         else:
@@ -108,7 +108,7 @@ def length_of(dataset: Any) -> int | None:
 
 
 def unwrapped(dataset: Any) -> tuple[Any, Ints | None]:
-    """The dataset under any Subsets, and which of its records they leave."""
+    """The dataset inside any Subset wrappers, and the indices they select (None for all)."""
     subset = None
     while type(dataset) is Subset:
         indices = np.asarray(dataset.indices, dtype=np.int64)

@@ -1,4 +1,4 @@
-"""The weights of `sampler=weighted`, from wherever the user keeps them."""
+"""Reads the weights of `sampler=weighted` from a list, a file or the dataset."""
 
 import os
 from collections.abc import Mapping
@@ -9,12 +9,12 @@ import numpy as np
 
 from evenstep.errors import UserError, nearest
 from evenstep.samplers.weighted import Weighted
+from evenstep.sources.formats.manifests import LABEL_HEADINGS
+from evenstep.sources.formats.npy import load_array
+from evenstep.sources.formats.tables import canonical, parse_number, read_number, read_table
 from evenstep.sources.labels import classes_of, targets_of
-from evenstep.sources.manifests import LABEL_HEADINGS
-from evenstep.sources.npy import load_array
 from evenstep.sources.parts import name_of
 from evenstep.sources.splits import unwrapped
-from evenstep.sources.tables import canonical, parse_number, read_number, read_table
 
 _COLUMNS = {"weight": ("weight", "weights"), "label": LABEL_HEADINGS, "path": ("path", "file")}
 
@@ -25,7 +25,14 @@ def weighted(
     weights: list[float] | str | None = None,
     class_weights: list[float] | dict[Any, float] | str | None = None,
 ) -> Weighted:
-    """A record's weight is its own (by default the dataset's `weights`) times its class's."""
+    """Builds a `Weighted` sampler. A record's weight is its own weight times its class's weight.
+
+    Args:
+        dataset: The training set.
+        seed: The run's seed.
+        weights: One per record, as a list or a file. None uses the dataset's `weights`, or 1.
+        class_weights: One per class, as a list, a file or {name: weight}. Unnamed classes get 1.
+    """
     result = _per_record(dataset, weights)
     if class_weights is not None:
         result = result * _per_class(dataset, class_weights)
@@ -52,7 +59,7 @@ def _per_record(dataset: Any, given: Any) -> np.ndarray:
 
 
 def _by_path(dataset: Any, given: Mapping[str, float]) -> np.ndarray:
-    """A row counts for the file whose path ends with the row's."""
+    """Matches each record to the row whose path is a suffix of the record's file path."""
     given = {os.path.normpath(path.replace("\\", "/")): weight for path, weight in given.items()}
     weights = np.empty(len(dataset))
     for record in range(len(dataset)):
@@ -96,7 +103,7 @@ def _in_class_order(given: Mapping[Any, float], names: list[str]) -> list[float]
 
 
 def _read(file: str, key_column: str) -> Any:
-    """A column of numbers or, if the table has the column that names them, a dict."""
+    """Reads a file of weights: a dict if it has the column `key_column`, otherwise a sequence."""
     path = Path(file).expanduser()
     if path.suffix.lower() == ".npy":
         return load_array(path)

@@ -18,7 +18,14 @@ def image_folder(
     classes: list[str] | None = None,
     skip_unreadable: bool = False,
 ) -> ImageFiles | None:
-    """`root` holds `train/`, `val/` and `test/` or, for one split, the class folders themselves."""
+    """One split of a dataset with a folder per class, or None if that split does not exist.
+
+    Args:
+        root: Holds `train/`, `val/` and `test/`, or directly the training set's class folders.
+        split: `train`, `val` or `test`.
+        classes: The class names in label order. None takes them from the training split.
+        skip_unreadable: Leave out images that cannot be decoded, instead of failing on them.
+    """
     folders = split_folders(existing_root(root, "image_folder"))
     if split not in folders:
         return None
@@ -44,7 +51,7 @@ def split_folders(root: Path) -> dict[str, Path]:
         raise UserError(f"dataset.root={root} is a file, but it must be a folder.")
     folders = sorted(path for path in root.iterdir() if path.is_dir() and not is_clutter(path.name))
     splits = {split: path for path in folders if (split := split_named(path.name))}
-    # `train` is also a vehicle: among other classes, and with images of its own, it is a class.
+    # `train` can be a class name (the vehicle): it is if it holds images and has class siblings.
     is_class = (
         "train" in splits and len(folders) > len(splits) == 1 and _holds_images(splits["train"])
     )
@@ -79,7 +86,7 @@ def _scan(folder: Path) -> tuple[Index, list[str]]:
     for parent, children, files in os.walk(folder, onerror=refuse, followlinks=True):
         walked.append(parent)
         here = Path(parent)
-        # A link back to a folder above would never end.
+        # Skip symlinks to a parent folder, which would loop forever.
         above = {each.resolve() for each in (here, *here.parents)} if children else set()
         children[:] = [
             name
@@ -92,7 +99,7 @@ def _scan(folder: Path) -> tuple[Index, list[str]]:
         others += [prefix + name for name in files if name.lower().endswith((".heic", ".heif"))]
         if not parts:
             others += images
-        elif images:  # macOS may spell a letter with an accent in two ways
+        elif images:  # NFC, since macOS may store accented letters decomposed
             by_class.setdefault(unicodedata.normalize("NFC", parts[0]), []).extend(images)
     classes = sorted(by_class)
     index = {

@@ -1,6 +1,5 @@
-"""Reads CSV and TSV files as spreadsheets and people save them."""
+"""Reads CSV and TSV files, in the encodings and layouts that spreadsheets export."""
 
-import codecs
 import csv
 import io
 import itertools
@@ -11,11 +10,12 @@ from pathlib import Path
 
 from evenstep.errors import UserError
 
+_ENCODINGS = ("utf-8", "utf-16le", "utf-16be", "cp1252")
 _DELIMITERS = ",;\t|"
 _ROWS_BEFORE_HEADER = 20
-# "1,000" is one in much of the world, and a thousand in the rest.
+# "1,000" means 1.0 in some locales and 1000 in others.
 _AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
-# Thousands that are plainly so: 1,200.5 and 1.200,5 and 1 200.
+# Unambiguous thousands separators: 1,200.5 and 1.200,5 and 1 200.
 _GROUPED = re.compile(
     r"\d{1,3}(?:(?:(,)\d{3})+\.\d+|(?:(\.)\d{3})+,\d+|(?:([ '])\d{3})+(?:[.,]\d+)?)"
 )
@@ -30,14 +30,16 @@ def read_text(path: Path) -> str:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from error
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UserError(f"{path} is a workbook or an archive. Save it as CSV.")
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ("utf-16",) if is_utf16 else ("utf-8-sig", "cp1252"):
-        try:
-            if "\0" not in (text := content.decode(encoding)):
-                return text.rstrip("\x1a")
-        except UnicodeDecodeError:
-            continue
-    raise UserError(f"{path} is not text in an encoding that can be told. Save it as UTF-8.")
+    if not content:
+        return ""
+    from bs4.dammit import UnicodeDammit  # only runs that read a table pay for the import
+
+    # Tries a byte order mark, then these in turn. Whatever it finds after them is a guess.
+    decoded = UnicodeDammit(content, user_encodings=["utf-8", "cp1252"])
+    text = decoded.unicode_markup or ""
+    if decoded.original_encoding not in _ENCODINGS or "\0" in text:
+        raise UserError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    return text.rstrip("\x1a")
 
 
 def read_table(
@@ -46,9 +48,10 @@ def read_table(
     required: Sequence[str],
     without_header: Callable[[list[str]], Sequence[str] | None],
 ) -> Iterator[tuple[str, Cells]]:
-    """Each row's place, and its cells by column. `columns` lists the headings that each may have.
+    """Yields each row's location (for error messages) and its cells by column name.
 
-    `without_header` names the columns of a row that is data rather than a header, or gives None.
+    `columns` lists the accepted headings of each column. If no header row is found,
+    `without_header` gets the first row, and returns its column names or None.
     """
     text = read_text(path)
     delimiter, header_line, names = _find_header(path, text, columns, required, without_header)
@@ -64,7 +67,7 @@ def read_table(
                 f"{place} has {len(cells)} cells, but the table has {len(names)} column(s).\n"
                 f"Put quotes around a cell that holds a {delimiter!r}."
             )
-        if header_line and _names(cells, columns) == names:  # files that were joined end to end
+        if header_line and _names(cells, columns) == names:  # a repeated header, from joined files
             continue
         yield place, dict(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))
 
@@ -107,7 +110,7 @@ def _find_header(
         if set(required) <= set(names := _names(cells, columns))
     ]
     if found:
-        # One column has no delimiter, so a comma in it is a decimal one.
+        # On a tie, avoid the comma: in a one-column table it is a decimal comma.
         return max(found, key=lambda f: (len(f[2]), -f[1], f[0] != ","))
     for delimiter in reversed(_DELIMITERS):
         if tops[delimiter] and (given := without_header(tops[delimiter][0][1])):
@@ -118,7 +121,7 @@ def _find_header(
 
 
 def _names(cells: list[str], columns: Mapping[str, Sequence[str]]) -> list[str]:
-    """Of several headings for one column, the one listed first counts."""
+    """The column name of each header cell. If several match a column, its first heading wins."""
     headings = [re.sub(r"[\s_-]", "", cell.lower()) for cell in cells]
     chosen = {
         next((h for h in known if h in headings), None): name for name, known in columns.items()

@@ -10,11 +10,11 @@ import numpy as np
 
 from evenstep.errors import UserError
 from evenstep.sources.decoding import SUFFIXES, is_clutter
+from evenstep.sources.formats.manifests import in_natural_order
 from evenstep.sources.image_files import ImageFiles, existing_root, labels_as_targets, split_named
 from evenstep.sources.index import Index, Texts, cached, pack
-from evenstep.sources.manifests import in_natural_order
 
-_LABEL_SUFFIXES = ("cls", "label", "json", "txt")  # the first that a record has counts
+_LABEL_SUFFIXES = ("cls", "label", "json", "txt")  # in order of priority
 _MOST_NUMBERED_CLASSES = 100_000
 
 
@@ -43,7 +43,16 @@ def tar_shards(
     classes: list[str] | None = None,
     skip_unreadable: bool = False,
 ) -> Shards | None:
-    """A shard's split is its folder's name or its name's first word; by default it is `train`."""
+    """One split of a dataset in WebDataset-style tar files, or None if that split has no shards.
+
+    A shard belongs to the first split named in its folder or file name, and otherwise to `train`.
+
+    Args:
+        root: A folder of uncompressed `.tar` files, or one such file.
+        split: `train`, `val` or `test`.
+        classes: The class names in label order. None takes them from the training split.
+        skip_unreadable: Leave out records that have no label or cannot be decoded.
+    """
     folder = existing_root(root, "shards")
     tars = _find(folder)
     if split not in tars:
@@ -90,7 +99,7 @@ def _find(root: Path) -> dict[str, list[Path]]:
 
 
 def _classes(labels: list[str]) -> list[str]:
-    """Labels that are class numbers stay those numbers, even if some never occur."""
+    """The class names. Integer labels are used as class indices, even if some never occur."""
     if labels and all(re.fullmatch(r"0|[1-9][0-9]*", label) for label in labels):
         if (count := max(map(int, labels)) + 1) <= _MOST_NUMBERED_CLASSES:
             return [str(number) for number in range(count)]

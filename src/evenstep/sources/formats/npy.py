@@ -13,6 +13,12 @@ from evenstep.sources.index import pack
 
 
 def array_files(root: str | None, split: str = "train") -> ArrayDataset | None:
+    """One split of a dataset in NumPy files, or None if that split does not exist.
+
+    Args:
+        root: The folder with `SPLIT.npz` (keys `x` and `y`), or `SPLIT_x.npy` and `SPLIT_y.npy`.
+        split: `train`, `val` or `test`.
+    """
     folder = existing_root(root, "arrays")
     if (x := _column(folder, split, "x")) is None:
         if split != "train":
@@ -32,7 +38,7 @@ def array_files(root: str | None, split: str = "train") -> ArrayDataset | None:
 
 
 def load_array(path: Path, name: str = "") -> np.ndarray:
-    """A `.npy` file, mapped rather than read, or one array of a `.npz` file."""
+    """A memory-mapped `.npy` file, or one array of a `.npz` file."""
     try:
         content = np.load(path, mmap_mode="r", allow_pickle=False)
         if isinstance(content, np.ndarray):

@@ -10,6 +10,7 @@ import numpy as np
 
 from evenstep.errors import UserError
 from evenstep.sources.decoding import SUFFIXES, is_clutter, unreadable
+from evenstep.sources.formats.tables import canonical, read_number, read_table
 from evenstep.sources.image_files import (
     SPLIT_NAMES,
     ImageFiles,
@@ -18,7 +19,6 @@ from evenstep.sources.image_files import (
     split_named,
 )
 from evenstep.sources.index import Index, Texts, cached, pack
-from evenstep.sources.tables import canonical, read_number, read_table
 
 LABEL_HEADINGS = ("label", "class", "classname", "category", "target")
 _COLUMNS = {
@@ -37,7 +37,15 @@ def manifest(
     classes: list[str] | None = None,
     skip_unreadable: bool = False,
 ) -> ImageFiles | None:
-    """`root` is the table, or the folder that its paths start from and that holds `file`."""
+    """One split of the images listed in a CSV or TSV file, or None if that split has no rows.
+
+    Args:
+        root: The table itself, or the folder that the image paths are relative to.
+        split: `train`, `val` or `test`.
+        file: The table's path, relative to the folder `root`. None looks for it there.
+        classes: The class names in label order. None takes them from the training split.
+        skip_unreadable: Leave out images that cannot be decoded, instead of failing on them.
+    """
     folder = existing_root(root, "manifest")
     folder, tables = (
         (folder.parent, [folder]) if folder.is_file() else (folder, _find(folder, file))
@@ -66,7 +74,7 @@ def manifest(
 
 
 def in_natural_order(labels: list[str]) -> list[str]:
-    """Numbers in numeric order, so that the labels 0 to 11 are the classes 0 to 11."""
+    """Sorts labels, numerically if all are numbers, so that label 10 comes after label 9."""
     if all(re.fullmatch(r"[0-9]+", label) for label in labels):
         return sorted(labels, key=lambda label: (int(label), label))
     return sorted(labels)
@@ -123,7 +131,7 @@ def _without_header(cells: list[str]) -> list[str] | None:
 
 
 def _on_disk(folder: Path, name: str) -> str:
-    """A letter with an accent has two spellings, and the table may use the other one."""
+    """The Unicode form (NFC or NFD) of the name that exists on disk. The table's may differ."""
     if name.isascii():
         return name
     spellings = (name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD")))
