@@ -4,14 +4,19 @@ PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= dev
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: train test lint format bench setup
+.PHONY: train test test-slow lint format bench setup
 
-train: setup
+train: $(VENV)/.installed
 	$(BIN)/python -m evenstep train $(ARGS)
 
 test: setup
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+# Status 5 means that no test is marked slow, as in a new project.
+test-slow: setup
+	$(PYTEST) -m slow $(ARGS) || [ $$? = 5 ]
 
 lint: setup
 	$(BIN)/ruff check .
@@ -26,6 +31,10 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python scripts/benchmarks/run.py $(ARGS)
 
 setup: $(VENV)/.installed-$(EXTRAS)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable .
+	touch $@
 
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --editable ".[$*]"

@@ -1,52 +1,79 @@
-"""Imports point one way, and the public surface is what the manual lists."""
+"""Imports point down, and the lab uses only the public surface."""
 
 import ast
-import importlib
+import graphlib
 
 import pytest
 
+from support.public import PUBLIC
 from support.runs import ROOT
 
 ENGINE = ROOT / "src/evenstep"
-# A package may import those in the rows before its own, and the modules at the engine's top.
+# From the bottom up. A package may import those in the rows before its own.
 LAYERS = [
-    ["clock"],
+    ["errors", "environment", "rng", "signals"],
+    ["interfaces", "storage"],
+    ["clock", "distributed"],
     ["samplers"],
     ["sources"],
     ["augment"],
-    ["loaders", "tracking"],
+    ["tracking"],
+    ["loaders", "reports"],
     ["training"],
+    ["config"],
+    ["experiment", "project"],
+    ["launch"],
+    ["sweeps"],
     ["commands"],
 ]
+PACKAGES = sorted(p.stem for p in ENGINE.iterdir() if p.stem[0] != "_" and p.suffix in ("", ".py"))
 
 
-def imports_of(package):
-    for path in (ENGINE / package).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
-            elif isinstance(node, ast.Import):
-                yield from (alias.name.split(".") for alias in node.names)
+def imports_of(path):
+    """(module, name) pairs, from inside functions too."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from ((node.module, alias.name) for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from ((alias.name, "") for alias in node.names)
 
 
-@pytest.mark.parametrize(
-    "package", sorted(path.parent.name for path in ENGINE.glob("*/__init__.py"))
-)
-def test_imports_point_one_way(package):
+def files_of(package):
+    return [*(ENGINE / package).rglob("*.py"), *ENGINE.glob(f"{package}.py")]
+
+
+def test_every_package_has_a_layer():
+    assert sorted(name for row in LAYERS for name in row) == PACKAGES
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_imports_point_down(package):
     level = next(number for number, row in enumerate(LAYERS) if package in row)
     forbidden = {name for row in LAYERS[level:] for name in row} - {package}
-    for top, *rest in imports_of(package):
-        assert top != "evenstep_lab"
-        assert top != "evenstep" or not forbidden & {*rest[:1]}
-        assert package == "commands" or top not in ("hydra", "omegaconf")
-        assert top not in ("torch", "hydra", "omegaconf") or not any(
-            name.startswith("_") for name in rest
-        )
+    for path in files_of(package):
+        for module, name in imports_of(path):
+            top, *rest = f"{module}.{name}".split(".")
+            assert top != "evenstep_lab", path
+            assert top != "evenstep" or rest[0] not in forbidden, (path, module)
+            assert package == "config" or top not in ("hydra", "omegaconf"), path
+            is_private = any(each.startswith("_") for each in rest)
+            assert top not in ("torch", "hydra", "omegaconf") or not is_private, (path, module)
 
 
-@pytest.mark.parametrize("module", ["", ".augment", ".clock", ".loaders", ".samplers", ".sources"])
-def test_the_manual_lists_every_public_name(module):
-    rows = (ROOT / "docs/library.md").read_text().splitlines()
-    (row,) = (line for line in rows if line.startswith(f"| `evenstep{module}` "))
-    listed = row.split("|")[2].split("`")[1::2]
-    assert sorted(listed) == sorted(importlib.import_module(f"evenstep{module}").__all__)
+def test_no_modules_import_each_other():
+    def dotted(path):
+        return ".".join(path.relative_to(ENGINE.parent).with_suffix("").parts)
+
+    graph = {
+        dotted(path): {each for m, name in imports_of(path) for each in (m, f"{m}.{name}")}
+        for path in ENGINE.rglob("*.py")
+    }
+    assert list(graphlib.TopologicalSorter(graph).static_order())  # raises on a cycle
+
+
+def test_the_lab_and_the_examples_import_only_public_names():
+    for path in [*ROOT.glob("src/evenstep_lab/*.py"), *ROOT.glob("examples/*.py")]:
+        for module, name in imports_of(path):
+            if module.split(".")[0] == "evenstep":
+                assert name in PUBLIC.get(module, ()), (path, module, name)

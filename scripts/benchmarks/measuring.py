@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from evenstep.commands.main import main
-from evenstep.tracking.tables import aligned
+from evenstep.reports.tables import aligned
 
 Result = tuple[str, dict[str, list[float]]]
 

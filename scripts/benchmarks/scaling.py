@@ -18,9 +18,9 @@ from photos import photo_folder
 
 from evenstep import Steps
 from evenstep.augment import ResizedCrop
+from evenstep.reports.tables import aligned
 from evenstep.samplers import PK, Balanced, Mixture, Partial, Sequential, Shuffle, Triplet, Weighted
 from evenstep.sources import image_folder
-from evenstep.tracking.tables import aligned
 
 _ONE_STEP = ("dataset.test=null", "launch.nproc=1", "schedule=by_batches")
 

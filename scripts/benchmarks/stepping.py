@@ -96,11 +96,11 @@ def two_ranks(rounds: int) -> None:
 
 
 def _on_each_rank(rounds: int) -> None:
-    from evenstep.commands.config.composing import compose
-    from evenstep.commands.config.request import read_request
-    from evenstep.commands.running.sitting import sit
+    from evenstep.config.compose import compose
+    from evenstep.config.request import read_request
+    from evenstep.distributed.ranks import join, torchrun_store
+    from evenstep.experiment.attempt import run_attempt
     from evenstep.tracking.metrics_file import read_rows
-    from evenstep.training.ranks import join, torchrun_store
 
     from evenstep_lab.datasets import fashion_sample
     from evenstep_lab.models import SmallCNN
@@ -111,8 +111,8 @@ def _on_each_rank(rounds: int) -> None:
 
     def ours() -> float:
         with tempfile.TemporaryDirectory() as run, redirect_stdout(None):
-            sit(compose(read_request([*_quiet(steps), f"hydra.run.dir={run}"]))[0], ranks)
-            return pace(read_rows(Path(run, "metrics.jsonl"))) if ranks.is_first else 1
+            run_attempt(compose(read_request([*_quiet(steps), f"hydra.run.dir={run}"]))[0], ranks)
+            return pace(read_rows(Path(run, "metrics.jsonl"))) if ranks.is_rank_zero else 1
 
     timed = {
         "evenstep, loading too": ours,
@@ -120,7 +120,7 @@ def _on_each_rank(rounds: int) -> None:
             48 / _by_hand(nn.parallel.DistributedDataParallel(SmallCNN(10, 1)), ready)
         ),
     }
-    with nullcontext() if ranks.is_first else redirect_stdout(None):
+    with nullcontext() if ranks.is_rank_zero else redirect_stdout(None):
         compare("The small CNN on 2 ranks (images a second)", timed, "by hand", rounds)
     torch.distributed.destroy_process_group()
 

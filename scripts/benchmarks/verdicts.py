@@ -6,7 +6,7 @@ import statistics
 from measuring import command, pace, trained
 from photos import photo_folder
 
-from evenstep.tracking.tables import aligned
+from evenstep.reports.tables import aligned
 
 
 def _photos(*more: str) -> list[str]:

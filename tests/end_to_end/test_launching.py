@@ -11,7 +11,10 @@ import pytest
 from support.runs import ROOT, assert_same_run, checkpoint, read_json, rows, summary
 from toys.running import EVENSTEP, STANDALONE, TOY, Process, has_rows
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds processes through /proc")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="finds processes through /proc"),
+]
 
 NOISY = (*TOY, "model.noisy=true", "schedule.checkpoint_every=3batches")
 ENDLESS = (*TOY, "schedule.length=100000batches", "task.pause=0.02", "hydra.run.dir=run")

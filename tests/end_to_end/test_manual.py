@@ -32,6 +32,7 @@ def shortened(words, number):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name
 )
+@pytest.mark.slow
 def test_every_command_and_example_runs(cli, monkeypatch, page):
     if "optuna" in page.read_text() and page.name == "sweeps.md":
         pytest.importorskip("optuna")

@@ -1,23 +1,22 @@
 """The same config is the same experiment on 1, 2 and 3 ranks, under a real torchrun."""
 
-import functools
 import itertools
 import json
 import shutil
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
-from evenstep.commands.config.composing import compose_dry
-from evenstep.commands.config.request import read_request
-from evenstep.commands.running.launcher import run_job
+from evenstep.launch.launcher import run_job
 from support.runs import assert_same_run, checkpoint, column, rows, summary, weights
 from toys.data import point
 from toys.learning import Net
-from toys.running import STANDALONE, TOY, Process, records, seen
+from toys.ranks import job, run_on_ranks, train_all
+from toys.running import records, seen
+
+pytestmark = pytest.mark.slow
 
 SAMPLERS = {
     "shuffle": "",
@@ -41,7 +40,7 @@ GRID = {
     for loader in ("memory", "workers", "threads")
     if loader != "threads" or schedule == "by_records"
 }
-CASE_1 = {
+CLOCK = {
     f"clock-{sampler}": f"sampler={sampler} {own.replace('k=3', 'k=18')} schedule=by_records "
     "schedule.records_per_epoch=288 batch_size=72 schedule.length=3epochs dataset.train.size=400"
     for sampler, own in SAMPLERS.items()
@@ -49,7 +48,7 @@ CASE_1 = {
 NOISY = "model.noisy=true ema_decay=0.9"
 FLOWING = "schedule=by_batches batch_size=5 loader.workers=2 sampler.buffer=8"
 TWO_PASSES = "batch_size=29 schedule.length=4batches"
-JOBS = CASE_1 | {
+JOBS = {
     "plain": "batch_size=10 loader.workers={workers} dataset.val.size=101",
     "images": "dataset=fashion_sample model._target_=toys.learning.linear_on_images "
     "loader=workers loader.workers={workers} optimizer.lr=0.005",
@@ -63,6 +62,9 @@ JOBS = CASE_1 | {
     "unused": "+model.spare=true find_unused_parameters=true",
     "tokens": "dataset=sentences model=bigram task=per_token batch_size=7",
     "mined": "task=metric_learning sampler=pk sampler.k=2 micro_batch_size=4 model.noisy=false",
+}
+ITERABLES = {
+    "by-rank": f"dataset=flow dataset.train.by_rank=true {FLOWING}",
     "flow": f"dataset=flow {FLOWING}",
     "self-split": f"dataset=flow dataset.train.splits_itself=true {FLOWING}",
     "sharded": f"dataset=sharded {FLOWING} {TWO_PASSES}",
@@ -70,41 +72,38 @@ JOBS = CASE_1 | {
 }
 
 
-@functools.cache
-def composed(name, overrides):
-    watch = [] if "task=" in overrides else [f"task.seen={name}.seen"]
-    return compose_dry(read_request([*TOY, *overrides.split(), *watch]))[0]
+@pytest.fixture(scope="module")
+def grid(tmp_path_factory):
+    return train_all(tmp_path_factory, GRID, (1, 2))
 
 
-def job(name, overrides, nproc):
-    """In the current folder. Composing takes longer than training, so it is done once."""
-    here = Path.cwd()
-    found = composed(name, overrides.format(workers=nproc - 1))
-    return replace(found, folder=str(here / name), workdir=str(here))
+@pytest.fixture(scope="module")
+def clock(tmp_path_factory):
+    return train_all(tmp_path_factory, CLOCK)
 
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    """`runs[nproc] / name` is the folder of each job."""
-    folders = {nproc: tmp_path_factory.mktemp(f"ranks{nproc}") for nproc in (1, 2, 3)}
+    return train_all(tmp_path_factory, JOBS)
+
+
+@pytest.fixture(scope="module")
+def iterables(tmp_path_factory):
+    return train_all(tmp_path_factory, ITERABLES)
+
+
+@pytest.fixture(scope="module")
+def stopped(tmp_path_factory):
+    """`stopped` gets a signal and is resumed. `moved` stops on 2 ranks, and resumes on 3."""
+    folders = {nproc: tmp_path_factory.mktemp(f"stopped{nproc}") for nproc in (2, 3)}
     with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folders[1])
-        for name, overrides in (JOBS | GRID).items():
-            assert run_job(job(name, overrides, 1)).exit_status == (name == "lone")
-        for nproc in (2, 3):
-            patch.chdir(folders[nproc])
+        for nproc, folder in folders.items():
+            patch.chdir(folder)
             if nproc == 3:
                 shutil.copytree(folders[2] / "moved", "moved")
-            chosen = JOBS | (GRID if nproc == 2 else {"moved": JOBS["plain"]})
-            chosen["by-rank"] = f"dataset=flow dataset.train.by_rank=true {FLOWING}"
-            jobs = {name: (job(name, each, nproc), "none") for name, each in chosen.items()}
-            jobs["stop"] = job("stopped", JOBS["noisy"], nproc), "SIGUSR1 5 1"
-            jobs["go on"] = job("stopped", JOBS["noisy"], nproc), "none"
-            jobs.setdefault("moved", (job("moved", JOBS["plain"], nproc), "SIGTERM 3 0"))
-            Path("jobs.json").write_text(json.dumps(jobs, default=vars))
-            Process(
-                *STANDALONE, f"--nproc-per-node={nproc}", "-m", "toys.many", "jobs.json"
-            ).finish()
+            noisy, moved = job("stopped", JOBS["noisy"], nproc), job("moved", JOBS["plain"], nproc)
+            jobs = {"stop": (noisy, "SIGUSR1 5 1"), "resume": (noisy, "none")}
+            run_on_ranks(nproc, jobs | {"moved": (moved, "SIGTERM 3 0" if nproc == 2 else "none")})
     return folders
 
 
@@ -117,28 +116,28 @@ def assert_close_weights(run, reference, tolerance=1e-5):
 
 
 @pytest.mark.parametrize("name", GRID)
-def test_every_sampler_schedule_and_loader_gives_the_same_records_on_1_and_2_ranks(runs, name):
-    expected = records(runs[1] / f"{name.rpartition('-')[0]}-memory.seen")
+def test_every_sampler_schedule_and_loader_gives_the_same_records_on_1_and_2_ranks(grid, name):
+    expected = records(grid[1] / f"{name.rpartition('-')[0]}-memory.seen")
     assert [len(step) for step in expected] == [12] * 5
-    assert records(runs[1] / f"{name}.seen") == records(runs[2] / f"{name}.seen") == expected
+    assert records(grid[1] / f"{name}.seen") == records(grid[2] / f"{name}.seen") == expected
 
 
-@pytest.mark.parametrize("name", CASE_1)
-def test_three_epochs_of_288_in_batches_of_72_are_12_steps_with_the_same_rates(runs, name):
-    for folder in runs.values():
+@pytest.mark.parametrize("name", CLOCK)
+def test_three_epochs_of_288_in_batches_of_72_are_12_steps_with_the_same_rates(clock, name):
+    for folder in clock.values():
         assert column(folder / name, "step") == list(range(1, 13))
-        assert column(folder / name, "lr") == column(runs[1] / "clock-shuffle", "lr")
-        assert seen(folder / f"{name}.seen") == seen(runs[1] / f"{name}.seen")
+        assert column(folder / name, "lr") == column(clock[1] / "clock-shuffle", "lr")
+        assert seen(folder / f"{name}.seen") == seen(clock[1] / f"{name}.seen")
 
 
-def test_weights_of_9_to_1_give_9_to_1(runs):
-    labels = Counter(n % 4 for step in records(runs[3] / "clock-weighted.seen") for n in step)
+def test_weights_of_9_to_1_give_9_to_1(clock):
+    labels = Counter(n % 4 for step in records(clock[3] / "clock-weighted.seen") for n in step)
     assert set(labels) == {0, 1} and labels[0] / 864 == pytest.approx(0.9, abs=0.03)
 
 
-def test_the_records_of_a_pk_label_stay_on_one_rank(runs):
+def test_the_records_of_a_pk_label_stay_on_one_rank(clock):
     for rank in range(3):
-        for line in (runs[3] / f"clock-pk.seen.{rank}").read_text().splitlines():
+        for line in (clock[3] / f"clock-pk.seen.{rank}").read_text().splitlines():
             assert set(Counter(record % 4 for record, _ in json.loads(line)).values()) == {18}
 
 
@@ -191,31 +190,31 @@ def test_best_pt_gives_the_logged_score_in_a_plain_model(runs):
 @pytest.mark.parametrize(
     ("name", "size"), [("flow", 30), ("self-split", 30), ("sharded", 58), ("one-shard", 58)]
 )
-def test_an_iterable_gives_each_record_once_a_pass_on_any_ranks(runs, name, size):
-    for folder in runs.values():
+def test_an_iterable_gives_each_record_once_a_pass_on_any_ranks(iterables, name, size):
+    for folder in iterables.values():
         stream = list(itertools.chain(*records(folder / f"{name}.seen")))
         assert sorted(stream[:size]) == sorted(stream[size:]) == list(range(size))
         assert stream[:size] != stream[size:]
-        assert seen(folder / f"{name}.seen") == seen(runs[1] / f"{name}.seen")
+        assert seen(folder / f"{name}.seen") == seen(iterables[1] / f"{name}.seen")
         assert summary(folder / name)["last"]["val/records"] == 11
 
 
-def test_an_iterable_that_splits_itself_by_rank_is_refused(runs):
-    assert "do not see the same records" in (runs[2] / "by-rank.error").read_text()
+def test_an_iterable_that_splits_itself_by_rank_is_refused(iterables):
+    assert "do not see the same records" in (iterables[2] / "by-rank.error").read_text()
 
 
 @pytest.mark.parametrize("nproc", [2, 3])
-def test_a_signal_to_one_rank_and_a_resume_give_the_unbroken_run(runs, nproc):
-    sittings = json.loads((runs[nproc] / "stopped/run.json").read_text())["sittings"]
-    assert len(sittings) == 2 and 5 <= sittings[1]["step"] < 12
-    assert_same_run(runs[nproc] / "stopped", runs[nproc] / "noisy")
+def test_a_signal_to_one_rank_and_a_resume_give_the_unbroken_run(runs, stopped, nproc):
+    attempts = json.loads((stopped[nproc] / "stopped/run.json").read_text())["sittings"]
+    assert len(attempts) == 2 and 5 <= attempts[1]["step"] < 12
+    assert_same_run(stopped[nproc] / "stopped", runs[nproc] / "noisy")
 
 
-def test_a_run_saved_on_2_ranks_goes_on_with_the_same_records_on_3_and_on_1(runs):
-    step = checkpoint(runs[2] / "moved")["step"]
-    shutil.copytree(runs[2] / "moved", "moved")
+def test_a_run_saved_on_2_ranks_goes_on_with_the_same_records_on_3_and_on_1(runs, stopped):
+    step = checkpoint(stopped[2] / "moved")["step"]
+    shutil.copytree(stopped[2] / "moved", "moved")
     run_job(job("moved", JOBS["plain"], 1))
-    for folder in (runs[3], Path.cwd()):
+    for folder in (stopped[3], Path.cwd()):
         assert seen(folder / "moved.seen") == seen(runs[1] / "plain.seen")[step:] != []
         assert [row["step"] for row in rows(folder / "moved")] == list(range(1, 13))
         assert_close_weights(folder / "moved", runs[1] / "plain")

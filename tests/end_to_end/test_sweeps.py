@@ -9,9 +9,9 @@ import pytest
 import torch
 import yaml
 
-from evenstep.commands.config.composing import compose_dry
-from evenstep.commands.config.request import read_request
-from evenstep.commands.sweeping import slots as module
+from evenstep.config.compose import compose_dry
+from evenstep.config.request import read_request
+from evenstep.sweeps import slots as module
 from support.files import put
 from support.runs import assert_same_run, contents, read_json, summary
 from toys.running import EVENSTEP, HERE, TOY, Process, tell_own_gpus
@@ -36,6 +36,7 @@ def statuses(folder):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds processes through /proc")
+@pytest.mark.slow
 def test_a_sweep_that_is_stopped_then_killed_then_run_again_gives_the_unbroken_scores(cli):
     cli(*TWELVE, "hydra.sweep.dir=whole")
     for number, finished, status in ((signal.SIGINT, 2, 75), (signal.SIGKILL, 6, -signal.SIGKILL)):
@@ -61,6 +62,7 @@ def test_a_sweep_that_is_stopped_then_killed_then_run_again_gives_the_unbroken_s
         assert_same_run(job, jobs("whole")[name])
 
 
+@pytest.mark.slow
 def test_each_job_of_two_ranks_runs_once_and_an_edit_of_conf_reaches_no_queued_job():
     shutil.copytree(HERE / "conf", "conf")
     command = ("train", "-m", "--config-dir=conf", "experiment=toy", "seed=0,1", "launch.nproc=2")
@@ -116,6 +118,7 @@ def test_eight_gpus_hold_four_jobs_of_two_ranks_each_on_its_own(monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_a_search_survives_diverged_trials_and_resumes(cli):
     pytest.importorskip("optuna")
     space = ("+dataset.train.at=3,999", "optimizer.lr=tag(log,interval(0.001,0.3))")
@@ -131,6 +134,7 @@ def test_a_search_survives_diverged_trials_and_resumes(cli):
     assert f"Best trial: {max(bests):.4f}" in printed
 
 
+@pytest.mark.slow
 def test_the_objective_comes_back_from_two_ranks(cli):
     pytest.importorskip("optuna")
     printed = cli(
@@ -140,6 +144,7 @@ def test_the_objective_comes_back_from_two_ranks(cli):
     assert f"Best trial: {summary(job)['best']['val/accuracy']:.4f}" in printed
 
 
+@pytest.mark.slow
 def test_submitit_runs_the_same_jobs(cli):
     pytest.importorskip("submitit")
     cli(*SWEEP, "seed=0,1", "hydra.sweep.dir=here")

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from evenstep.commands.new import CARRIED
+from evenstep.project.create import CARRIED
 from support.files import class_folders, put
 from support.runs import ROOT, read_json, summary
 from toys.running import STANDALONE, Process
@@ -29,6 +29,7 @@ def files(folder):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.slow
 def test_an_installed_copy_trains_and_stamps_what_a_clone_stamps(cli, origin):
     pip = (sys.executable, "-m", "pip", "--disable-pip-version-check")
     offline = ("--no-deps", "--no-build-isolation", "--no-index")
@@ -63,6 +64,7 @@ def test_an_installed_copy_trains_and_stamps_what_a_clone_stamps(cli, origin):
     assert files("installed") == files("cloned")
 
 
+@pytest.mark.slow
 def test_a_stamped_project_trains_a_new_model_by_its_readme_and_passes_its_tests(cli, refused):
     cli("new", "My Birds")
     project = Path("My Birds").absolute()
@@ -86,6 +88,7 @@ def test_a_stamped_project_trains_a_new_model_by_its_readme_and_passes_its_tests
     )
 
 
+@pytest.mark.slow
 def test_the_plain_loop_resumes_to_the_bit_and_runs_under_torchrun():
     script = ROOT / "examples/plain_loop.py"
     Path("whole").mkdir()
@@ -97,6 +100,7 @@ def test_the_plain_loop_resumes_to_the_bit_and_runs_under_torchrun():
     assert "step 9, " in Process(*STANDALONE, "--nproc-per-node=2", script, "9batches").finish()
 
 
+@pytest.mark.slow
 def test_the_lightning_module_resumes_to_the_bit(monkeypatch):
     pytest.importorskip("lightning")
 

@@ -1,18 +1,28 @@
 """What a release stored opens in every later one. Never write `format_1/` anew: add a folder.
 
 It holds a run that was stopped at step 3 of 6, and the state of a `Steps` at step 3.
-`expected.json` is what the unbroken ones went on to do.
+`expected.json` is what the unbroken ones went on to do. `sweep/` is a sweep over three seeds, of
+which one finished, one was stopped at step 25 of 40 and one never started; `sweep_weights.pt` has
+the weights that the unbroken sweep ended with. `conf/` is the release's own.
 """
 
 import json
+import os
+import re
 import shutil
+import subprocess
+import sys
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
 import torch
 
 from evenstep import Steps
-from support.runs import column, read_json, summary
+from evenstep.config.identity import NEUTRAL
+from evenstep.config.instantiate import target_of
+from support.configs import config_keys
+from support.runs import ROOT, checkpoint, column, contents, read_json, summary
 
 STORED = Path(__file__).parent / "format_1"
 EXPECTED = read_json(STORED / "expected.json")
@@ -51,3 +61,103 @@ def test_steps_go_on_from_a_stored_state():
     steps = Steps(range(20), 4, "6batches", workers=0)
     steps.load_state_dict(read_json(STORED / "steps.json"))
     assert [batch.tolist() for batch in steps] == EXPECTED["batches of steps"]
+
+
+def assert_ends_as_the_release_did(run):
+    """Up to rounding, since the release may have run on another kind of processor."""
+    expected = torch.load(STORED / "sweep_weights.pt", weights_only=True)[run.name.split("_")[0]]
+    ours = {part: checkpoint(run)[part] for part in ("model", "ema")}
+    torch.testing.assert_close(ours, expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.fixture
+def sweep():
+    """Gives the command that made the stored sweep, and afterwards checks what it has done."""
+    shutil.copytree(STORED / "sweep", "sweep")
+    finished, stopped = sorted(Path("sweep").glob("seed-*"))
+    before = contents(finished)
+    if torch.cuda.is_available():
+        pytest.skip("its jobs would move to the GPU")
+
+    def check():
+        jobs = sorted(Path("sweep").glob("seed-*"))
+        assert len(jobs) == 3 and contents(finished) == before
+        assert [each["step"] for each in read_json(stopped / "run.json")["sittings"]] == [0, 25]
+        for job in jobs:
+            assert_ends_as_the_release_did(job)
+
+    fixed = read_json(finished / "run.json")["overrides"][1:]
+    return ["train", "-m", "seed=0,1,2", *fixed, "hydra.sweep.dir=sweep"], check
+
+
+def test_a_stopped_run_resumes_to_the_weights_of_the_unbroken_one(cli):
+    (stopped,) = STORED.glob("sweep/seed-1*")
+    shutil.copytree(stopped, stopped.name)
+    cli("resume", stopped.name, "launch.device=cpu")
+    assert_ends_as_the_release_did(Path(stopped.name))
+
+
+def test_a_half_finished_sweep_trains_only_its_unfinished_jobs(cli, sweep):
+    command, check = sweep
+    cli(*command)
+    check()
+
+
+@pytest.mark.slow
+def test_a_new_key_retrains_no_job_and_locks_out_no_run(sweep):
+    """Adds a key as a developer would, and then gives it a default that is not neutral."""
+    for name in ("src", "conf"):
+        shutil.copytree(ROOT / name, Path("clone", name))
+
+    def edit(name, old, new):
+        path = Path("clone", name)
+        assert old in path.read_text()
+        path.write_text(path.read_text().replace(old, new, 1))
+
+    def evenstep(*arguments):
+        variables = os.environ | {"PYTHONPATH": str(Path("clone/src").absolute())}
+        command = [sys.executable, "-m", "evenstep", *arguments]
+        done = subprocess.run(command, env=variables, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    edit("conf/config.yaml", "\nseed:", "\nwobble: 1.5\nseed:")
+    edit(
+        "src/evenstep/config/settings.py",
+        "    batch_size:",
+        "    wobble: float = 1.5\n    batch_size:",
+    )
+    edit(
+        "src/evenstep/config/identity.py",
+        "\nDifferences =",
+        '\nNEUTRAL["wobble"] = 1.5\nDifferences =',
+    )
+    command, check = sweep
+    evenstep(*command)
+    check()
+
+    edit("conf/config.yaml", "wobble: 1.5", "wobble: 9\nmine: 3")
+    assert "at step 3" in evenstep("resume", "run")
+    assert "wobble: 1.5" in Path("run/config.yaml").read_text()
+
+
+def test_the_releases_conf_folder_trains_to_the_same_weights(cli):
+    (finished,) = STORED.glob("sweep/seed-0*")
+    overrides = read_json(finished / "run.json")["overrides"]
+    cli("train", "--config-path", STORED / "conf", *overrides, "launch=cpu", "hydra.run.dir=seed-0")
+    assert_ends_as_the_release_did(Path("seed-0"))
+
+
+def test_every_target_of_the_release_still_exists():
+    for path in STORED.glob("conf/*/*.yaml"):
+        for name in re.findall(r"_target_: ([\w.]+)", path.read_text()):
+            assert callable(target_of({"_target_": name}, path.stem))
+
+
+def test_every_key_added_since_the_release_has_a_neutral_value():
+    """Add a key that this names to `NEUTRAL` in `config/identity.py`."""
+    for released in STORED.glob("conf/**/*.yaml"):
+        name = released.relative_to(STORED)
+        if name.parent.name != "experiment":  # a recipe may change
+            added = config_keys(ROOT / name) - config_keys(released)
+            assert not [k for k in added if not any(fnmatchcase(k, each) for each in NEUTRAL)], name

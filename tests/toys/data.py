@@ -50,7 +50,7 @@ class Flow(IterableDataset):
         if self.splits_itself and (worker := get_worker_info()):
             records = records[worker.id :: worker.num_workers]
         if self.by_rank:
-            records = records[int(os.environ["RANK"]) :: int(os.environ["WORLD_SIZE"])]
+            records = records[int(os.getenv("RANK", "0")) :: int(os.getenv("WORLD_SIZE", "1"))]
         return map(point, records)
 
 

@@ -5,16 +5,16 @@ import os
 import sys
 from pathlib import Path
 
-from evenstep.commands.config.job import Job
-from evenstep.commands.running.sitting import sit
+from evenstep.config.job import Job
+from evenstep.distributed.ranks import join, torchrun_store
 from evenstep.errors import SharedError
-from evenstep.training.ranks import join, torchrun_store
+from evenstep.experiment.attempt import run_attempt
 
 if __name__ == "__main__":
     ranks = join("cpu", torchrun_store())
     for name, (fields, trouble) in json.loads(Path(sys.argv[1]).read_text()).items():
         os.environ["TOY_TROUBLE"] = trouble
         try:
-            sit(Job(**fields), ranks)
+            run_attempt(Job(**fields), ranks)
         except SharedError as error:
             Path(f"{name}.error").write_text(str(error))

@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from evenstep.commands.config.job import Outcome
+from evenstep.config.job import Outcome
 
 HERE = Path(__file__).parent
 TOY = (f"--config-dir={HERE / 'conf'}", "experiment=toy")

@@ -43,6 +43,7 @@ def history(folder, name):
     return [(row["step"], row[name]) for row in rows if name in row]
 
 
+@pytest.mark.slow
 def test_a_sweep_has_a_wandb_run_for_each_job_and_a_failed_one_is_marked(cli):
     cli("train", "-m", *WANDB, "+dataset.train.at=999,3", "hydra.sweep.dir=my_sweep", status=1)
     (good,), (bad,) = Path("my_sweep").glob("*at-999*"), Path("my_sweep").glob("*at-3*")
@@ -56,6 +57,7 @@ def test_a_sweep_has_a_wandb_run_for_each_job_and_a_failed_one_is_marked(cli):
     assert final["best/val/accuracy"] == summary(good)["best"]["val/accuracy"]
 
 
+@pytest.mark.slow
 def test_two_ranks_log_one_run_whose_curves_go_on_after_a_crash(cli, monkeypatch):
     monkeypatch.setenv("TOY_TROUBLE", "raise 8 0")
     cli("train", *WANDB, "hydra.run.dir=run", status=1)
@@ -70,6 +72,7 @@ def test_two_ranks_log_one_run_whose_curves_go_on_after_a_crash(cli, monkeypatch
 
 
 @pytest.mark.parametrize("trouble", ["no key", "refuses", "never answers"])
+@pytest.mark.slow
 def test_wandb_in_trouble_goes_on_offline_and_says_how_to_sync(cli, monkeypatch, trouble):
     over = threading.Event()
 

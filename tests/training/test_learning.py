@@ -7,6 +7,9 @@ import pytest
 import torch
 from torch.nn import functional
 
+from evenstep.experiment.dry_run import dry_run
+from evenstep.experiment.wiring import build_experiment, build_run
+from evenstep.tracking.console import Console
 from support.runs import assert_same_run, checkpoint, column, rows, steps_with, summary, weights
 from toys.data import Sentences, padded, point
 from toys.learning import Net
@@ -111,18 +114,42 @@ def test_a_dataset_without_validation_data_trains(cli):
     assert summary("run")["status"] == "finished" and summary("run")["best"] is None
 
 
+class Spy(Net):
+    """Its buffer records what torch said during the forward pass."""
+
+    def __init__(self, noisy=False):
+        super().__init__(noisy=noisy)
+        self.register_buffer("modes", torch.zeros(3))
+
+    def forward(self, inputs):
+        outputs = super().forward(inputs)
+        if self.training:
+            self.modes[0] = float(torch.compiler.is_compiling())
+            self.modes[1] = float(torch.are_deterministic_algorithms_enabled())
+            self.modes[2] = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}[outputs.dtype]
+        return outputs
+
+
 @pytest.mark.parametrize(
-    "option", ["precision=bf16", "precision=fp16", "compile=true", "deterministic=true"]
+    ("option", "modes"),
+    [
+        pytest.param("compile=true", [1, 0, 0], marks=pytest.mark.slow),
+        ("deterministic=true", [0, 1, 0]),
+        ("precision=bf16", [0, 0, 1]),
+        ("precision=fp16", [0, 0, 2]),
+    ],
 )
-def test_the_options_for_speed_train_to_nearly_the_same_weights(cli, option):
+def test_an_option_reaches_the_forward_pass_and_trains_to_nearly_the_same_weights(
+    cli, option, modes
+):
     if option == "compile=true" and not shutil.which("g++"):
         pytest.skip("torch.compile needs a compiler")
-    cli("train", *PLAIN, "hydra.run.dir=plain")
-    cli("train", *PLAIN, option, "hydra.run.dir=run")
-    torch.testing.assert_close(weights("run"), weights("plain"), rtol=0, atol=0.05)
-    assert "precision" not in option or not torch.equal(
-        weights("run")["head.bias"], weights("plain")["head.bias"]
-    )
+    spy = (*PLAIN, "model._target_=training.test_learning.Spy")
+    cli("train", *spy, option, "hydra.run.dir=run")
+    cli("train", *spy, "hydra.run.dir=plain")
+    ours, plain = weights("run"), weights("plain")
+    assert (ours.pop("modes").tolist(), plain.pop("modes").tolist()) == (modes, [0, 0, 0])
+    torch.testing.assert_close(ours, plain, rtol=0, atol=0.05)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -140,15 +167,13 @@ def test_on_a_gpu_a_deterministic_run_repeats_to_the_bit(cli):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_a_gpu_a_step_that_does_not_log_waits_for_nothing():
-    from evenstep.commands.looking import experiments
-    from evenstep.training.batches import Batches
-
-    for experiment in experiments(["launch.nproc=1", "clip_grad_norm=1", "ema_decay=0.9"]):
-        (batches := Batches(experiment.stream, experiment.loader, experiment.ranks.device)).start(0)
+    for factory in dry_run(["launch.nproc=1", "clip_grad_norm=1", "ema_decay=0.9"]):
+        run = build_run(build_experiment(factory), Console())
+        run.batches.start(0)
         try:
             for step in range(1, 6):
-                experiment.learner.update(step, batches, 1, 48, 1.0)
+                run.learner.update(step, run.batches, 1, 48, 1.0)
                 torch.cuda.set_sync_debug_mode("error")
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        assert experiment.learner.losses.take_mean() > 0
+        assert run.learner.losses.take_mean() > 0

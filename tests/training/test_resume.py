@@ -1,5 +1,6 @@
 """An interrupted run is the same run."""
 
+import math
 import resource
 import subprocess
 from pathlib import Path
@@ -137,9 +138,10 @@ def test_a_finished_run_is_never_overwritten(cli, refused):
     assert contents("run") == before
 
     said = cli("resume", "run", "schedule.length=20batches").out
-    assert (
-        f"LR follows the curve of the new length: {column('run', 'lr')[12]:.4g} at step 13" in said
-    )
+    # One warm-up step (5% of 20), and then half a cosine over the other 19, of which 11 are done.
+    rate = 0.05 * (1 + math.cos(math.pi * 11 / 19)) / 2
+    assert f"LR follows the curve of the new length: {rate:.4g} at step 13" in said
+    assert column("run", "lr")[12] == pytest.approx(rate)
     assert checkpoint("run")["step"] == 20 and checkpoint("run", "finished-step-12")["step"] == 12
 
 

@@ -1,26 +1,27 @@
-"""The command line. It imports a command only when it runs, so that `--help` returns at once."""
+"""The entry point: picks the command, and turns a user's mistake into a message."""
 
 import argparse
-import importlib
+import io
 import os
 import signal
 import sys
-from typing import Any
 
-from evenstep.commands.help import COMMANDS, complete, completion_script, overview
-from evenstep.commands.running.failures import report
+from evenstep.commands.catalog import COMMANDS
+from evenstep.commands.completion import complete, completion_script
+from evenstep.commands.help import overview
 from evenstep.errors import UserError, nearest
+from evenstep.launch.failures import report
 
 
 def run() -> None:
     if "COMP_LINE" in os.environ:
-        print(
-            "\n".join(complete(os.environ["COMP_LINE"][: int(os.environ.get("COMP_POINT", 9999))]))
-        )
+        line = os.environ["COMP_LINE"][: int(os.environ.get("COMP_POINT", 9999))]
+        print("\n".join(complete(line)))
         return
     signal.signal(signal.SIGINT, lambda *_: os._exit(128 + signal.SIGINT))
     for stream in (sys.stdout, sys.stderr):  # a file's name may not be in the terminal's encoding
-        getattr(stream, "reconfigure", dict)(errors="backslashreplace")
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     sys.exit(main(sys.argv[1:]))
 
 
@@ -50,18 +51,12 @@ def _dispatch(arguments: list[str]) -> int:
         return 0
     if name not in COMMANDS:
         advice = f"To train: evenstep train {name}" if "=" in name else nearest(name, COMMANDS)
-        raise UserError(f"{name} is no command. {advice}")
+        raise UserError(f"{name} is not a command. {advice}")
     command = COMMANDS[name]
-    if (
-        os.environ.get("WORLD_SIZE", "1") != "1"
-        and "LOCAL_RANK" in os.environ
-        and not command.trains
-    ):
+    is_one_of_many = os.environ.get("WORLD_SIZE", "1") != "1" and "LOCAL_RANK" in os.environ
+    if is_one_of_many and not command.runs_under_torchrun:
         raise UserError(f"evenstep {name} is one process. Run it without torchrun.")
-    options, rest = _parse(name, rest)
-    module, _, function = command.function.rpartition(".")
-    code: Any = importlib.import_module(f"evenstep.commands.{module}")
-    return getattr(code, function)(options, rest)
+    return command.run(*_parse(name, rest))
 
 
 def _parse(name: str, arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
@@ -75,7 +70,7 @@ def _parse(name: str, arguments: list[str]) -> tuple[argparse.Namespace, list[st
     )
     for flag, settings in command.options.items():
         parser.add_argument(flag, **settings)
-    if "overrides" not in command.usage:
+    if not command.takes_overrides:
         return parser.parse_args(arguments), []
     if {"-h", "--help"} & {*arguments}:
         parser.epilog = overview(arguments, commands=False)

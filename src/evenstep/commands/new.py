@@ -1,107 +1,30 @@
-"""`evenstep new`: a copy of this project, with the lab package under the user's name."""
+"""`evenstep new`."""
 
 import argparse
-import keyword
-import re
 import shlex
-import sys
-import unicodedata
-from collections.abc import Iterator
 from pathlib import Path
 
 import evenstep
-from evenstep.commands.config.groups import conf_folder
-from evenstep.errors import UserError
-
-# pyproject.toml puts the same paths into the wheel, under evenstep/template.
-CARRIED = (
-    *("Makefile", "pyproject.toml", "LICENSE", ".gitignore", ".pre-commit-config.yaml", ".github"),
-    *("docs", "examples", "scripts", "tests/conftest.py", "tests/support", "tests/lab"),
-)
-_TEXT = (".py", ".yaml", ".toml", ".md", ".sh")
-_IMPORTED = {"evenstep", "hydra", "numba", "numpy", "omegaconf", "pytest", "timm", "torch", "tqdm"}
-_IMPORTED |= {"torchvision", "wandb", "yaml", "optuna", "datasets", "lightning", "support"}
-_IMPORTED |= {"conf", "data", "docs", "examples", "runs", "scripts", "src", "sweeps", "tests"}
+from evenstep.commands.command import Command
+from evenstep.project.create import create_project
 
 
 def new(options: argparse.Namespace, _arguments: list[str]) -> int:
-    folder = Path(options.path).expanduser().resolve()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{options.path} is not an empty folder. Name a new one.")
-    package = options.package or _package_after(folder.name)
-    if not _is_usable(package):
-        raise UserError(
-            f"--package {package} is taken, or is no name for a Python package.\n"
-            "Use lower-case letters, digits and underscores, such as my_lab."
-        )
-    try:
-        for name, content, mode in _files(package):
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(content)
-            (folder / name).chmod(mode)
-    except OSError as error:
-        raise UserError(f"{error.filename} cannot be written: {error.strerror}.") from error
+    package = create_project(Path(options.path), options.package)
     print(
-        f"Stamped {options.path} from evenstep {evenstep.__version__}. "
+        f"Created {options.path} from evenstep {evenstep.__version__}. "
         f"Your code is in src/{package}/, and its configs in conf/.\n"
         f"  cd {shlex.quote(options.path)}\n  make train"
     )
     return 0
 
 
-def _is_usable(package: str) -> bool:
-    is_taken = package in _IMPORTED or package in sys.stdlib_module_names
-    is_name = re.fullmatch(r"[a-z]([a-z0-9_]*[a-z0-9])?", package) and not keyword.iskeyword(
-        package
-    )
-    return bool(is_name) and not is_taken
-
-
-def _package_after(folder: str) -> str:
-    plain = unicodedata.normalize("NFKD", folder).encode("ascii", "ignore").decode().lower()
-    name = re.sub(r"[^a-z0-9]+", "_", plain).strip("_")
-    return next(each for each in (name, f"{name}_lab", f"lab_{name}", "my_lab") if _is_usable(each))
-
-
-def _files(package: str) -> Iterator[tuple[Path, bytes, int]]:
-    engine = Path(evenstep.__file__).resolve().parent
-    is_installed = conf_folder().parent == engine
-    root = engine / "template" if is_installed else conf_folder().parent
-    pyproject = (root / "pyproject.toml").read_text(encoding="utf-8")
-    lab = re.findall(r'packages = \["src/evenstep", "src/(\w+)"\]', pyproject)[0]
-
-    sources = {name: root / name for name in CARRIED}
-    sources |= {
-        "conf": conf_folder(),
-        "src/evenstep": engine,
-        f"src/{package}": engine.parent / lab,
-    }
-    sources["README.md"] = Path(__file__).with_name("new_readme.md")
-    for name, source in sources.items():
-        for path in _walk(source, skipping=[engine / "conf", engine / "template"]):
-            target, content = Path(name) / path.relative_to(source), path.read_bytes()
-            if target.parts[:2] == ("conf", "local") and target.suffix != ".md":
-                continue  # this machine's own
-            if name != "src/evenstep" and path.suffix in _TEXT:
-                text = re.sub(rf"\b{lab}\b|<package>", package, content.decode())
-                content = (
-                    _own_pyproject(text, package) if name == "pyproject.toml" else text
-                ).encode()
-            yield target, content, 0o755 if path.suffix == ".sh" else 0o644
-
-
-def _walk(source: Path, skipping: list[Path]) -> Iterator[Path]:
-    if source.is_file():
-        yield source
-        return
-    for path in sorted(source.iterdir()):
-        if path.name != "__pycache__" and path not in skipping:
-            yield from _walk(path, skipping)
-
-
-def _own_pyproject(text: str, package: str) -> str:
-    old, name = re.findall(r'(?m)^name = "(.+)"', text)[0], package.replace("_", "-")
-    text = text.replace(f'name = "{old}"', f'name = "{name}"', 1).replace(f'"{old}[', f'"{name}[')
-    text = re.sub(r"(?m)^description = .*", 'description = "Experiments on evenstep."', text)
-    text = text.partition("\n[tool.evenstep]")[0]
-    return f'{text}\n[tool.evenstep]\nstamped_from = "{evenstep.__version__}"\n'
+COMMAND = Command(
+    new,
+    "PATH",
+    "Create a project of your own.",
+    {
+        "path": {"metavar": "PATH", "help": "a folder that is empty, or not there yet"},
+        "--package": {"help": "the name of your package (default: after the folder)"},
+    },
+)

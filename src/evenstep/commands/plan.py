@@ -5,20 +5,33 @@ import json
 import sys
 from contextlib import redirect_stdout
 
-from evenstep.commands.describing import describe
-from evenstep.commands.looking import experiments
-from evenstep.tracking.run_folder import FORMAT
-from evenstep.training.best import Best
+from evenstep.commands.command import Command, switch
 
 
 def plan(options: argparse.Namespace, arguments: list[str]) -> int:
-    for experiment in experiments(arguments):
+    from evenstep.experiment.dry_run import dry_run
+    from evenstep.experiment.plan_summary import summarize
+    from evenstep.experiment.preflight import preflight
+    from evenstep.experiment.wiring import build_experiment
+    from evenstep.tracking.run_folder import FORMAT
+
+    for factory in dry_run(arguments):
         with redirect_stdout(sys.stderr):  # a dataset may print
-            described = describe(experiment)
-            Best(experiment.settings.best, experiment.task, experiment.plan)
-            experiment.settings.param_groups.of(experiment.model, 1.0)
+            experiment = build_experiment(factory)
+            preflight(experiment)
+            summary = summarize(experiment)
         if options.json:
-            print(json.dumps({"format": FORMAT, **described}, indent=2))
-        else:
-            print(f"{experiment.job.name}\n" * bool(experiment.job.sweep) + described["text"])
+            print(json.dumps({"format": FORMAT, **summary}, indent=2))
+            continue
+        if factory.job.sweep:
+            print(factory.job.name)
+        print(summary["text"])
     return 0
+
+
+COMMAND = Command(
+    plan,
+    "[RUN] [overrides]",
+    "Print the plan, and train nothing.",
+    {"--json": switch("print plan.json instead")},
+)

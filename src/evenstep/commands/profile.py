@@ -1,164 +1,33 @@
-"""`evenstep profile`: whether the loader or the model bounds the speed, and what to change."""
+"""`evenstep profile`."""
 
 import argparse
-import itertools
 import json
-import statistics
 import sys
-import time
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import closing, redirect_stdout
-from dataclasses import replace
-from typing import Any
+from contextlib import redirect_stdout
 
-import torch
-
-from evenstep import loaders
-from evenstep.commands.experiment import Experiment
-from evenstep.commands.looking import experiments
-from evenstep.errors import UserError, require_at_least
-from evenstep.loaders.feed import Loader, usable_cores
-from evenstep.tracking.tables import aligned
-from evenstep.training.batches import Batches
-
-_WORTH_A_CHANGE = 1.1  # below this, a gain is hard to tell from noise
-_ROUNDS = 3
-_WARM_UP_SHARE = 0.25
-_KINDS: dict[str, Callable[..., Loader]] = {
-    "memory": loaders.Memory,
-    "threads": loaders.Threads,
-    "dali": loaders.Dali,
-    "workers": loaders.in_workers,
-}
+from evenstep.commands.command import Command, switch
+from evenstep.errors import require_at_least
 
 
 def profile(options: argparse.Namespace, arguments: list[str]) -> int:
+    from evenstep.experiment.dry_run import dry_run
+    from evenstep.experiment.tools.profiler import Profiler, findings_text
+
     require_at_least("--seconds", options.seconds, 1)
-    warnings.filterwarnings("ignore", "This DataLoader will create")  # more than the cores is a try
-    for experiment in experiments(arguments):
+    for factory in dry_run(arguments):
         print(f"Measuring for about {options.seconds:g} seconds.", file=sys.stderr)
-        with redirect_stdout(sys.stderr):
-            found = _Profiler(experiment).findings(options.seconds)
-        print(json.dumps(found, indent=2) if options.json else _text(found))
+        with redirect_stdout(sys.stderr):  # a dataset may print
+            found = Profiler(factory).findings(options.seconds)
+        print(json.dumps(found, indent=2) if options.json else findings_text(found))
     return 0
 
 
-class _Profiler:
-    """Measures the first rank's share of the steps. Every rate is in records a second."""
-
-    def __init__(self, experiment: Experiment) -> None:
-        self.experiment, self.device = experiment, experiment.ranks.device
-        self.stream = replace(experiment.stream, plan=replace(experiment.plan, total_steps=2**40))
-        batch_size = self.stream.plan.ruler.batch_sizes[0]
-        self.sizes = self.stream.slicing.sizes(batch_size)[0]
-
-    def findings(self, seconds: float) -> dict[str, Any]:
-        experiment, ends = self.experiment, time.monotonic() + seconds
-
-        def current() -> Loader:
-            return experiment.loader_of(experiment.feed)
-
-        with closing(self._batches(current())) as batches:
-            ready = list(itertools.islice(batches, len(self.sizes)))
-        self._train(iter(ready))  # the first step sets the optimizer up, and compiles
-        models: list[float] = []
-        boths = []
-        while len(models) < _ROUNDS and (not models or time.monotonic() < ends - seconds / 2):
-            # In turns, so that a machine that speeds up or slows down favours neither.
-            models.append(self._rate(lambda: self._train(iter(ready)), seconds / 16))
-            boths.append(self._with(current(), self._train, seconds / 12))
-        model, both = statistics.median(models), statistics.median(boths)
-        alone = self._with(current(), self._load, seconds / 12)
-
-        # The loader can cost a step no more than it takes alone, which bounds the noise.
-        most = max(1.0, min(model / both, 1 + model / alone))
-        work = self._train if most >= _WORTH_A_CHANGE else self._load
-        candidates = self._candidates()
-        each = max(ends - time.monotonic(), seconds / 4) / len(candidates)
-        tried = {name: self._with(loader, work, each) for name, loader in candidates.items()}
-        best = max(tried, key=tried.__getitem__)
-        return {
-            "verdict": "input-bound" if most >= _WORTH_A_CHANGE else "compute-bound",
-            "loader": experiment.loader.description,
-            "world_size": experiment.world_size,
-            "loader_alone": alone,
-            "model_alone": model,
-            "together": both,
-            "most_gain": most,
-            "tried": tried,
-            "best": best,
-            "predicted_gain": min(tried[best] / both if work == self._train else 1.0, most),
-        }
-
-    def _candidates(self) -> dict[str, Loader]:
-        cores = max(1, usable_cores() // self.experiment.world_size)
-        counts: dict[str, set[Any]] = {
-            "memory": {None},
-            "workers": {0, max(1, cores // 2), cores, min(4 * cores, max(cores, 8))},
-        }
-        found = {}
-        for kind, make in _KINDS.items():
-            for workers in sorted(counts.get(kind, {max(1, cores // 2), cores})):
-                name = f"loader={kind}" + ("" if workers is None else f" loader.workers={workers}")
-                try:
-                    found[name] = make(self.experiment.feed, workers=workers)
-                except UserError:  # it does not fit this data, or is not installed
-                    break
-        return found
-
-    def _batches(self, loader: Loader) -> Batches:
-        batches = Batches(self.stream, loader, self.device)
-        batches.start(0)
-        return batches
-
-    def _with(self, loader: Loader, work: Callable[[Iterator[Any]], None], seconds: float) -> float:
-        with closing(self._batches(loader)) as batches:
-            self._load(batches)  # which starts the workers
-            return self._rate(lambda: work(batches), seconds)
-
-    def _load(self, batches: Iterator[Any]) -> None:
-        for _ in self.sizes:
-            next(batches)
-
-    def _train(self, batches: Iterator[Any]) -> None:
-        self.experiment.learner.update(1, batches, len(self.sizes), sum(self.sizes), 0.0)
-
-    def _rate(self, step: Callable[[], None], seconds: float) -> float:
-        for share in (_WARM_UP_SHARE, 1 - _WARM_UP_SHARE):
-            start, steps = time.perf_counter(), 0
-            while steps == 0 or time.perf_counter() - start < seconds * share:
-                step()
-                steps += 1
-            if self.device.type == "cuda":
-                torch.cuda.synchronize()
-            if (took := time.perf_counter() - start) > 4 * seconds:
-                break  # so slow a step needs no warm-up, and a second one takes too long
-        return steps * sum(self.sizes) / took
-
-
-def _text(found: dict[str, Any]) -> str:
-    is_input_bound = found["verdict"] == "input-bound"
-    rates = [
-        [f"loader alone: {found['loader']}", found["loader_alone"]],
-        ["model alone, on a batch that is ready", found["model_alone"]],
-        ["both together", found["together"]],
-    ]
-    tried = sorted(found["tried"].items(), key=lambda each: -each[1])
-    heading = "each loader, with the model" if is_input_bound else "each loader alone"
-    lines = [aligned(["", "records/s"], rates), "", aligned([heading, "records/s"], tried), ""]
-    if found["world_size"] > 1:
-        lines.append(f"These are the rates of one rank of {found['world_size']}, run alone.")
-    most = f"{found['most_gain']:.2f}x"
-    if not is_input_bound:
-        lines.append(f"compute-bound: no loader will help. The most that any could gain is {most}.")
-        lines.append("Look at the model instead: precision=bf16, compile=true, or more GPUs.")
-        return "\n".join(lines)
-    lines.append(f"input-bound: the most that any loader could gain is {most}.")
-    if found["predicted_gain"] >= _WORTH_A_CHANGE:
-        lines.append(f"For {found['predicted_gain']:.2f}x, add: {found['best']}")
-    else:
-        lines.append("No other setting is clearly faster. It takes more cores, or lighter records.")
-    if any(name.startswith("loader=threads") for name in found["tried"]):
-        lines.append("loader=threads loader.cache=256 decodes each photo only once (not timed).")
-    return "\n".join(lines)
+COMMAND = Command(
+    profile,
+    "[RUN] [overrides]",
+    "Say whether the loader or the model limits the speed.",
+    {
+        "--seconds": {"type": float, "default": 25.0, "help": "time to measure for (25)"},
+        "--json": switch("print the findings as JSON"),
+    },
+)

@@ -25,23 +25,23 @@ def scores_text(row: Row, split: str = "val") -> str:
 
 class Console:
     def __init__(self, log: Path | None = None, live: bool = True) -> None:
-        """Without a log it is silent, as on every rank but the first."""
+        """Without a log it is silent, as on every rank but rank 0."""
         self.log, self.live = log, live
         self._bar: Any = None
         self._loss: float | None = None
         self._next_update = float("inf")
 
-    def say(self, text: str) -> None:
+    def info(self, text: str) -> None:
         if self.log is None:
             return
-        self.record(text)
+        self.log_only(text)
         with suppress(OSError):  # a closed terminal or pipe must not end the training
             if self._bar is not None:
                 self._bar.clear()
             print(text, flush=True)
 
-    def record(self, text: str) -> None:
-        """To the log alone."""
+    def log_only(self, text: str) -> None:
+        """Writes to the log, and not to the terminal."""
         if self.log is not None:
             with suppress(OSError), self.log.open("a", encoding="utf-8", errors="replace") as file:
                 print(text, file=file)
@@ -82,7 +82,7 @@ class Console:
         now, total = time.monotonic(), self._plan.total_steps
         left = (now - self._started) * (total - step) / max(step - self._first_step, 1)
         eta = f", ETA {tqdm.format_interval(left)}" if 0 < step < total else ""
-        self.say(f"step {step}/{total}, {self._progress(step)}{eta}{suffix}")
+        self.info(f"step {step}/{total}, {self._progress(step)}{eta}{suffix}")
         if self._bar is None:
             self._next_update = now + _SECONDS_BETWEEN_LINES
 

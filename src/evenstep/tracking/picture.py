@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from PIL import Image, ImageDraw, ImageFont
 
+from evenstep.augment import Augment
 from evenstep.errors import UserError
 from evenstep.sources.images import input_of
 from evenstep.storage import replacing
 
 MOST_IMAGES = 256
-_OF_A_RUN = 24
+_IMAGES_ON_A_RUNS_PAGE = 24
 _SIDE, _GAP, _CAPTION = 112, 6, 16
 
 
-def as_pictures(batch: Any, augment: Any, most: int = MOST_IMAGES) -> list[Image.Image]:
+def as_pictures(batch: Any, augment: Augment, most: int = MOST_IMAGES) -> list[Image.Image]:
     """Undoes the normalization. A batch that holds no images gives none."""
     try:
         images = input_of(batch)
@@ -26,11 +27,7 @@ def as_pictures(batch: Any, augment: Any, most: int = MOST_IMAGES) -> list[Image
         return []
     if not (isinstance(images, torch.Tensor) and images.ndim == 4 and images.shape[1] in (1, 3)):
         return []
-    images, augment = images[:most].detach().float(), getattr(augment, "base", augment)
-    if hasattr(augment, "mean_and_std") and not getattr(augment, "normalizes_itself", False):
-        mean, std = augment.mean_and_std(images.shape[1], images.device)
-        images = images * std + mean
-    images = images.nan_to_num(0, 0, 0).cpu()
+    images = augment.denormalize(images[:most].detach().float()).nan_to_num(0, 0, 0).cpu()
     if images.min() < -0.01 or images.max() > 1.01:
         images = (images - images.min()) / (images.max() - images.min()).clamp(min=1e-9)
     pixels = (images.clamp(0, 1) * 255).round().byte().expand(-1, 3, -1, -1).permute(0, 2, 3, 1)
@@ -60,8 +57,8 @@ def draw_grid(pictures: list[Image.Image], captions: list[str], path: Path) -> N
         file.write(content.getvalue())
 
 
-def draw_batch(batch: Any, augment: Any, path: Path) -> None:
-    """For a run's page, which is not worth a failed run."""
+def draw_batch(batch: Any, augment: Augment, path: Path) -> None:
+    """For the run's page. A picture that cannot be written does not fail the run."""
     with suppress(OSError):
-        if pictures := as_pictures(batch, augment, _OF_A_RUN):
+        if pictures := as_pictures(batch, augment, _IMAGES_ON_A_RUNS_PAGE):
             draw_grid(pictures, [], path)

@@ -19,7 +19,7 @@ FORMAT = 1
 
 Status = Literal["running", "finished", "interrupted", "failed"]
 
-# Ranks whose launcher was killed need a moment to save and let go.
+# Ranks whose launcher was killed need a moment to save and exit.
 _SECONDS_TO_WAIT_FOR_LOCK = 2.0
 _SafeLoader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -64,14 +64,14 @@ class RunFolder:
         write_text(self.config, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
 
     def mark_failed(self, error: str) -> None:
-        """For a launcher whose first rank died without a word, or without knowing why."""
+        """For the launcher, when rank 0 was killed or did not know the cause."""
         summary = self.read("summary")
         if summary.get("status") in ("running", "failed") and not self.is_in_use():
             self.write("summary", summary | {"status": "failed", "error": error})
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system lets go of this lock when its process ends, however it ends."""
+        """The system releases this lock when its process ends, however it ends."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             file = (self.path / ".lock").open("a+")
@@ -95,7 +95,7 @@ class RunFolder:
                 self._remove_if_unused()
 
     def is_in_use(self) -> bool:
-        """Ask from another process than the run's: closing the file would let go of its lock."""
+        """Ask from another process than the run's: closing the file would release its lock."""
         try:
             with (self.path / ".lock").open("r+") as file:
                 os.lockf(file.fileno(), os.F_TEST, 0)

@@ -1,13 +1,19 @@
+"""`logger=tensorboard`."""
+
 from importlib.util import find_spec
 from typing import Any, Literal
 
 from evenstep.errors import missing_extra
+from evenstep.tracking.logger import Logger, RunInfo
 from evenstep.tracking.metrics_file import Row
-from evenstep.tracking.tracker import RunInfo
 
 
-class TensorBoard:
-    """Writes event files to the run's `tensorboard/` folder."""
+class TensorBoard(Logger):
+    """Writes event files to the run's `tensorboard/` folder.
+
+    Args:
+        axis: What the curves' x axis counts.
+    """
 
     def __init__(self, axis: Literal["step", "records"] = "records") -> None:
         if find_spec("tensorboard") is None:
@@ -22,7 +28,7 @@ class TensorBoard:
         if self.writer is None:
             from torch.utils.tensorboard import SummaryWriter
 
-            # Points from here on that an earlier sitting wrote are hidden, as they come again.
+            # Hides the points that an earlier attempt wrote after its last checkpoint.
             purge = row[self.axis] if self.resumed else None
             self.writer = SummaryWriter(str(self.folder), purge_step=purge, flush_secs=10)
         for name, value in row.items():

@@ -1,41 +1,21 @@
 """Sends each row to the metrics file, the console and the loggers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from evenstep.clock.plan import Plan
 from evenstep.tracking.console import Console
+from evenstep.tracking.logger import Logger, RunInfo
 from evenstep.tracking.metrics_file import MetricsFile, Row, finite
-from evenstep.tracking.pace import Pace
 from evenstep.tracking.run_folder import RunFolder, Status
-
-
-@dataclass(frozen=True)
-class RunInfo:
-    folder: RunFolder
-    id: str
-    name: str
-    group: str | None  # the sweep's name
-    config: dict[str, Any]
-    step: int  # where this sitting starts
-    has_epochs: bool
-    say: Callable[[str], None]
-
-
-class Logger(Protocol):
-    def start(self, run: RunInfo) -> None: ...
-
-    def log(self, row: Row) -> None: ...
-
-    def finish(self, summary: dict[str, Any]) -> None: ...
+from evenstep.tracking.throughput import Throughput
 
 
 class Tracker:
-    """Until `start` is called, as it is on rank 0 only, it writes nothing."""
+    """It writes nothing until `start` is called, which happens on rank 0 only."""
 
     def __init__(self, plan: Plan, console: Console) -> None:
-        self.plan, self.console, self.pace = plan, console, Pace(plan.ruler)
+        self.plan, self.console, self.throughput = plan, console, Throughput(plan.ruler)
         self.advance = console.advance
         self.last: Row = {}  # the latest value of each metric
         self._folder: RunFolder | None = None
@@ -46,12 +26,14 @@ class Tracker:
         self._metrics = MetricsFile(run.folder.metrics, run.step if resumed else None)
         self._each_logger(lambda logger: logger.start(run))
         self.console.start(self.plan, run.step)
-        self.pace.start(run.step)
+        self.throughput.start(run.step)
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         if self._folder is None:
             return
-        row = finite({**self._clock(step), "perf/seconds": round(self.pace.seconds, 3), **metrics})
+        row = finite(
+            {**self._clock(step), "perf/seconds": round(self.throughput.seconds, 3), **metrics}
+        )
         self.last.update(row)
         self._metrics.append(row)
         self.console.show(row)
@@ -82,10 +64,10 @@ class Tracker:
             self._each_logger(lambda logger: logger.finish(summary))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"last": self.last, "seconds": self.pace.seconds}
+        return {"last": self.last, "seconds": self.throughput.seconds}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.last, self.pace.seconds_before = dict(state["last"]), state["seconds"]
+        self.last, self.throughput.seconds_before = dict(state["last"]), state["seconds"]
 
     def _clock(self, step: int) -> Row:
         ruler = self.plan.ruler
@@ -101,4 +83,4 @@ class Tracker:
                 call(logger)
             except Exception as error:  # the files have everything, so training goes on
                 del self._loggers[name]
-                self.console.say(f"logger.{name} failed and is now off: {error!r}")
+                self.console.info(f"logger.{name} failed and is now off: {error!r}")

@@ -11,11 +11,24 @@ from contextlib import suppress
 from typing import Any, Literal
 
 from evenstep.errors import require_at_least
+from evenstep.tracking.logger import Logger, RunInfo
 from evenstep.tracking.metrics_file import Row
-from evenstep.tracking.tracker import RunInfo
 
 
-class Wandb:
+class Wandb(Logger):
+    """Logs to Weights & Biases, or offline if there is no key or no network.
+
+    Args:
+        project: The wandb project.
+        entity: The wandb user or team. None is the key's default.
+        name: The run's display name. None is its overrides.
+        group: The run's group. None is the name of its sweep's folder.
+        tags: The run's tags.
+        mode: None follows the variable `WANDB_MODE`.
+        axis: What the curves' x axis counts.
+        timeout: Seconds to wait for the connection, and for the upload at the end.
+    """
+
     def __init__(
         self,
         project: str = "evenstep",
@@ -33,7 +46,7 @@ class Wandb:
         self._outbox: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
 
     def start(self, run: RunInfo) -> None:
-        self.say = run.say
+        self.info = run.info
         axis = "records" if self.axis == "epoch" and not run.has_epochs else self.axis
         names = {"id": run.id, "name": self.name or run.name, "group": self.group or run.group}
         self._outbox.put(
@@ -54,7 +67,9 @@ class Wandb:
                 text=True,
                 start_new_session=True,  # it outlives a Ctrl-C, to say how the run ended
             )
-        self._threads = [threading.Thread(target=f, daemon=True) for f in (self._send, self._hear)]
+        self._threads = [
+            threading.Thread(target=f, daemon=True) for f in (self._send, self._print_messages)
+        ]
         for thread in self._threads:
             thread.start()
 
@@ -73,7 +88,7 @@ class Wandb:
         for thread in self._threads:
             thread.join(1)
         if status > 0:
-            self.say("wandb failed; wandb.log says why. metrics.jsonl has every number.")
+            self.info("wandb failed; wandb.log says why. metrics.jsonl has every number.")
 
     def _send(self) -> None:
         assert self._relay.stdin is not None
@@ -81,8 +96,8 @@ class Wandb:
             for message in iter(self._outbox.get, None):
                 print(json.dumps(message), file=pipe, flush=True)
 
-    def _hear(self) -> None:
+    def _print_messages(self) -> None:
         assert self._relay.stdout is not None
         with self._relay.stdout as pipe:
             for line in pipe:
-                self.say(line.rstrip())
+                self.info(line.rstrip())

@@ -29,7 +29,7 @@ def main() -> None:
     run.define_metric(start["axis"])
     run.define_metric("*", step_metric=start["axis"])
 
-    # What an earlier sitting wrote but never sent goes first, so the curves have no gap.
+    # What an earlier attempt wrote but never sent goes first, so the curves have no gap.
     mark = folder / "wandb" / "logged.json"
     sent = read_json(mark, _FORMAT)["step"] if mark.exists() else -1
     if not run.offline:
@@ -38,7 +38,7 @@ def main() -> None:
         if sent < row["step"] <= start["step"]:
             sent = _log(run, row)
 
-    summary: dict[str, Any] = {"status": "failed"}  # unless the run lives to say otherwise
+    summary: dict[str, Any] = {"status": "failed"}  # unless the run sends its own
     for message in messages:
         if "row" in message and message["row"]["step"] > sent:
             sent = _log(run, message["row"])
@@ -56,7 +56,7 @@ def main() -> None:
     run.finish(exit_code=int(summary["status"] == "failed"))
     if offline:
         write_json(mark, {"format": _FORMAT, "step": sent})
-        _say(f"wandb logged offline. To upload: {sync}")
+        _info(f"wandb logged offline. To upload: {sync}")
 
 
 def _messages() -> Iterator[dict[str, Any]]:
@@ -71,7 +71,7 @@ def _messages() -> Iterator[dict[str, Any]]:
         inbox.put(None)
 
     threading.Thread(target=read, daemon=True).start()
-    # The run's forked workers hold the pipe open too, so its end does not prove the run's.
+    # The run's forked workers hold the pipe open too, so it may stay open after the run has died.
     when_orphaned(lambda: threading.Timer(1, inbox.put, [None]).start())
     return iter(inbox.get, None)
 
@@ -86,13 +86,13 @@ def _open_run(start: dict[str, Any]) -> Any:
         run = wandb.init(**options, settings=wandb.Settings(**settings))
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
-        _say(f"wandb goes on offline: {cause}")
+        _info(f"wandb goes on offline: {cause}")
         wandb.teardown()  # its service still holds the failed run's id
         settings |= {"init_timeout": 60}
         options["mode"] = "offline"
         return wandb.init(**options, settings=wandb.Settings(**settings))
     if not run.offline and run.url:
-        _say(f"wandb: {run.url}")
+        _info(f"wandb: {run.url}")
     return run
 
 
@@ -101,13 +101,13 @@ def _log(run: Any, row: Row) -> int:
     return row["step"]
 
 
-def _say(text: str) -> None:
+def _info(text: str) -> None:
     with suppress(OSError):
         print(text, file=sys.stdout, flush=True)
 
 
 def _abandon(text: str) -> None:
-    _say(text)
+    _info(text)
     os.killpg(0, signal.SIGKILL)
 
 

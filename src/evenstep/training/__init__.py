@@ -1,1 +1,5 @@
-"""The loop, and what it calls on: the learner, validation, checkpoints, signals and ranks."""
+"""The loop, and what it calls: the learner, validation, checkpoints and stopping."""
+
+from evenstep.training.task import Task
+
+__all__ = ["Task"]

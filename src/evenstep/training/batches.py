@@ -1,32 +1,29 @@
 """Hands the loader's micro-batches to the learner, and times how long it waits for them."""
 
-import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import torch
 
-from evenstep.loaders.feed import Loaded, Loader
+from evenstep.loaders.base import Loaded, Loader
 from evenstep.samplers.stream import Stream
 
 
 class Batches:
     def __init__(self, stream: Stream, loader: Loader, device: torch.device) -> None:
         self.stream, self.loader, self.on_gpu = stream, loader, device.type == "cuda"
-        self._source: Iterator[Loaded] = iter(())
-        self.on_first: Callable[[Any], None] | None = None  # is shown the first micro-batch
+        self._source = self._read(0)
+        self.on_first: Callable[[Any], None] | None = None  # called with the first micro-batch
         self._waited = 0.0
-        self._gaps: list[tuple[Any, Any]] = []
+        self._gaps: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
         self._counts = {
             size: len(stream.slicing.deal(range(size), stream.rank))
             for size in stream.plan.ruler.batch_sizes
         }
 
     def start(self, after_step: int) -> None:
-        self._source = self.loader.batches(self.stream.micro_batches(after_step))
-        if self.on_first is not None:
-            self._source = _showing_first(self._source, self.on_first)
+        self._source = self._read(after_step)
 
     def count(self, records: int) -> int:
         """How many micro-batches this rank has in a step of so many records."""
@@ -49,8 +46,15 @@ class Batches:
         return waited
 
     def close(self) -> None:
-        getattr(self._source, "close", lambda: None)()
+        self._source.close()
         self.loader.close()
+
+    def _read(self, after_step: int) -> Generator[Loaded, None, None]:
+        source = iter(self.loader.batches(self.stream.micro_batches(after_step)))
+        if self.on_first is not None and (first := next(source, None)) is not None:
+            self.on_first(first[1])
+            yield first
+        yield from source
 
     def _next_on_gpu(self) -> Loaded:
         # The host runs ahead of the GPU, so its own wait says little. Two events in the GPU's
@@ -67,13 +71,3 @@ class Batches:
         while self._gaps and self._gaps[0][1].query():
             before, after = self._gaps.pop(0)
             self._waited += before.elapsed_time(after) / 1000
-
-
-def _showing_first(source: Iterator[Loaded], show: Callable[[Any], None]) -> Iterator[Loaded]:
-    try:
-        for loaded in itertools.islice(source, 1):
-            show(loaded[1])
-            yield loaded
-        yield from source
-    finally:
-        getattr(source, "close", lambda: None)()

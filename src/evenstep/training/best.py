@@ -1,4 +1,4 @@
-"""The best validation so far, and whether it is time to give up on a better one."""
+"""The best validation so far, and early stopping."""
 
 import math
 from dataclasses import dataclass
@@ -7,10 +7,11 @@ from typing import Any, Literal
 from evenstep.clock.durations import DurationText, parse_duration
 from evenstep.clock.plan import Plan, in_records
 from evenstep.errors import SharedError, nearest
+from evenstep.training.task import Task
 
 
 @dataclass(frozen=True)
-class Criterion:
+class BestConfig:
     """The `best` keys of the config. What is null comes from the task."""
 
     metric: str | None = None
@@ -18,28 +19,27 @@ class Criterion:
     patience: DurationText | None = None
 
 
-def metric_and_mode(criterion: Criterion, task: object) -> tuple[str, str]:
-    tasks_metric = getattr(task, "best_metric", "val/loss")
-    metric = criterion.metric or tasks_metric
+def metric_and_mode(config: BestConfig, task_metric: str, task_mode: str | None) -> tuple[str, str]:
+    metric = config.metric or task_metric
     mode = "min" if "loss" in metric else "max"
-    if metric == tasks_metric:
-        mode = getattr(task, "best_mode", mode)
-    return metric, criterion.mode or mode
+    if metric == task_metric:
+        mode = task_mode or mode
+    return metric, config.mode or mode
 
 
 class Best:
-    def __init__(self, criterion: Criterion, task: object, plan: Plan) -> None:
-        self.metric, self.mode = metric_and_mode(criterion, task)
+    def __init__(self, config: BestConfig, task: Task, plan: Plan) -> None:
+        self.metric, self.mode = metric_and_mode(config, task.best_metric, task.best_mode)
         self.plan, self.patience = plan, None
-        if criterion.patience is not None:
-            self.patience = parse_duration("best.patience", criterion.patience)
+        if config.patience is not None:
+            self.patience = parse_duration("best.patience", config.patience)
             plan.to_steps(self.patience)  # refuses a unit that the schedule does not have
         self.step: int | None = None
         self.metrics: dict[str, float] = {}
         self.latest_step = 0
 
     def consider(self, step: int, metrics: dict[str, float]) -> bool:
-        """Takes note of a validation, and says whether it is the best so far."""
+        """Records a validation, and returns whether it is the best so far."""
         if self.metric not in metrics:
             raise SharedError(
                 f"best.metric={self.metric}, which the task does not report.\n"
@@ -59,7 +59,7 @@ class Best:
         ruler = self.plan.ruler
         if (records := in_records(self.patience, ruler)) is None:
             return self.latest_step - self.step >= self.plan.to_steps(self.patience)
-        # Counted between the marks that were due, so that rounding to steps costs no validation.
+        # Count whole validation periods, or rounding to steps could add one more validation.
         every = self.plan.validation
         if every.ruler is not None and every.period is not None:
             marks = every.count_until(self.latest_step) - every.count_until(self.step)

@@ -16,7 +16,7 @@ from evenstep.storage import replacing, require_format
 FORMAT = 1
 
 
-class Damaged(UserError):
+class DamagedCheckpoint(UserError):
     pass
 
 
@@ -30,20 +30,22 @@ def read_checkpoint(path: Path, verify: bool = True) -> dict[str, Any]:
     except FileNotFoundError as error:
         raise UserError(f"{path} does not exist.") from error
     except pickle.UnpicklingError as error:
-        raise Damaged(f"{path} is damaged, or holds more than tensors and plain values.") from error
+        raise DamagedCheckpoint(
+            f"{path} is damaged, or holds more than tensors and plain values."
+        ) from error
     except Exception as error:  # a flipped bit can surface as nearly anything
-        raise Damaged(f"{path} is damaged.") from error
+        raise DamagedCheckpoint(f"{path} is damaged.") from error
     require_format(path, state, FORMAT)
     return state
 
 
 class Checkpoints:
-    """`last.pt`, `best.pt`, and the `keep - 1` that were last before as `step-N.pt`."""
+    """`last.pt`, `best.pt`, and `keep - 1` earlier checkpoints named `step-N.pt`."""
 
     def __init__(self, run_folder: Path, keep: int = 2) -> None:
         self.folder, self.keep = run_folder / "checkpoints", keep
         self.last, self.best = self.folder / "last.pt", self.folder / "best.pt"
-        self.last_step: int | None = None  # of `last.pt`, if it is known to be whole
+        self.last_step: int | None = None  # of `last.pt`, if it is known to be intact
 
     def named(self, name: str) -> Path:
         """`last`, `best`, or another file's name."""
@@ -53,6 +55,10 @@ class Checkpoints:
             advice = nearest(name, known) if known else "The run has saved none yet."
             raise UserError(f"there is no checkpoint {path}. {advice}")
         return path
+
+    def named_or_best(self, name: str | None) -> Path:
+        """With no name, `best.pt` if there is one, and else `last.pt`."""
+        return self.named(name or ("best" if self.best.exists() else "last"))
 
     def save_best(self, state: dict[str, Any]) -> None:
         self._write(self.best, state)
@@ -74,23 +80,23 @@ class Checkpoints:
             with self.last.open("rb") as source, replacing(copy) as target:
                 shutil.copyfileobj(source, target)
 
-    def newest_whole(self, say: Callable[[str], None]) -> Path | None:
-        """The checkpoint to go on from, or None if there has never been one."""
+    def newest_intact(self, info: Callable[[str], None]) -> Path | None:
+        """The checkpoint to resume from, or None if there has never been one."""
         paths = [path for path in (self.last, self.best, *self._earlier()) if path.exists()]
         steps, damage = {}, []
         for path in paths:
             try:
                 steps[path] = read_checkpoint(path, verify=False)["step"]
-            except Damaged as error:
+            except DamagedCheckpoint as error:
                 damage.append(str(error))
         for path in sorted(steps, key=steps.__getitem__, reverse=True):
             try:
                 read_checkpoint(path)
-            except Damaged as error:
+            except DamagedCheckpoint as error:
                 damage.append(str(error))
                 continue
             for message in damage:
-                say(f"{message} Falling back to {path.name}, of step {steps[path]}.")
+                info(f"{message} Falling back to {path.name}, of step {steps[path]}.")
             self.last_step = steps[path] if path == self.last else None
             return path
         if damage:

@@ -2,16 +2,16 @@
 
 from evenstep.tracking.run_folder import Status
 from evenstep.training.run import Run
-from evenstep.training.validation import CutShort
+from evenstep.training.validation import ValidationInterrupted
 
 
 def train(run: Run) -> Status:
-    """Trains from `run.step` until the plan ends, patience runs out, or somebody says stop."""
+    """Trains from `run.step` until the plan's end, early stopping, or a request to stop."""
     plan, learner, batches = run.plan, run.learner, run.batches
     try:
         if run.step == 0 and plan.validates_first and (scores := run.validate()):
             run.tracker.log(0, scores)
-        if run.owes_validation and not after_step(run):
+        if run.validation_pending and not after_step(run):
             return "interrupted"
 
         batches.start(run.step)
@@ -19,21 +19,21 @@ def train(run: Run) -> Status:
             if run.best.out_of_patience:
                 break
             records = len(plan.ruler.positions(step))
-            learner.update(step, batches, batches.count(records), records, run.curve(step))
+            learner.update(step, batches, batches.count(records), records, run.lr_curve(step))
             run.step = step
             if not after_step(run):
                 return "interrupted"
-    except CutShort:  # told to stop during a validation, which the resume then does again
+    except ValidationInterrupted:  # the resume validates this step again
         run.save()
         return "interrupted"
     return "finished"
 
 
 def after_step(run: Run) -> bool:
-    """Validates, logs and saves as the plan says. False if the run is to stop short here."""
+    """Validates, logs and saves as the plan says. Returns False if the run is interrupted here."""
     plan, step, best, stop = run.plan, run.step, run.best, run.stop
     run.tracker.advance(step)
-    scores = run.validate() if run.owes_validation or plan.validation.fires_at(step) else {}
+    scores = run.validate() if run.validation_pending or plan.validation.fires_at(step) else {}
     improved = bool(scores) and best.consider(step, scores)
     ends = step == plan.total_steps or best.out_of_patience
     if ends or plan.log.fires_at(step):

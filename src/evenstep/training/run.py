@@ -7,20 +7,22 @@ import torch
 
 from evenstep.clock.lr import Curve
 from evenstep.clock.plan import Plan
+from evenstep.distributed.ranks import Ranks
 from evenstep.tracking.tracker import Tracker
 from evenstep.training.batches import Batches
 from evenstep.training.best import Best
 from evenstep.training.checkpoints import Checkpoints
 from evenstep.training.learner import Learner
-from evenstep.training.losses import Diverged
+from evenstep.training.loss_meter import Diverged
 from evenstep.training.stopping import Stop
 from evenstep.training.validation import Validation
 
 
 @dataclass
 class Run:
+    ranks: Ranks
     plan: Plan
-    curve: Curve
+    lr_curve: Curve
     learner: Learner
     batches: Batches
     validation: Validation | None
@@ -30,33 +32,38 @@ class Run:
     stop: Stop
     fingerprint: dict[str, Any]  # of what defines the stream
     step: int = 0
-    owes_validation: bool = False
+    validation_pending: bool = False  # this step's validation was interrupted, and is still to do
 
     def training_metrics(self) -> dict[str, float]:
-        metrics = {"train/loss": self.learner.losses.take_mean(), "lr": self.learner.lr}
-        return metrics | self.tracker.pace.take(self.step, self.batches.take_seconds_waited())
+        metrics = {
+            "train/loss": self.learner.losses.take_mean(),
+            "lr": self.learner.optimization.lr,
+        }
+        return metrics | self.tracker.throughput.take(self.step, self.batches.take_seconds_waited())
 
     def validate(self) -> dict[str, float]:
         if self.validation is None:
             return {}
-        self.learner.losses.settle()
-        self.owes_validation = True
-        with self.tracker.pace.paused():
-            scores = self.validation.score(self.learner.scored_models(), self.stop.is_wanted)
-        self.owes_validation = False
+        self.learner.losses.read_back()
+        self.validation_pending = True
+        with self.tracker.throughput.paused():
+            scores = self.validation.score(
+                self.learner.models_to_validate(), self.stop.is_requested
+            )
+        self.validation_pending = False
         return scores
 
     def save(self, as_best: bool = False, as_last: bool = True) -> None:
-        ranks = self.learner.ranks
-        self.learner.losses.settle()
+        ranks = self.ranks
+        self.learner.losses.read_back()
         # Infinite weights show in the loss only a step later, by when they would be saved.
         if not all(torch.isfinite(p).all() for p in self.learner.model.parameters()):
             raise Diverged(self.step, "the weights are no longer finite")
-        with self.tracker.pace.paused(), ranks.together():
-            if ranks.is_first:
+        with self.tracker.throughput.paused(), ranks.share_errors():
+            if ranks.is_rank_zero:
                 state = self.state_dict()
                 self.tracker.flush(self.step, self.best.summary())
-                # In this order, `last.pt` never counts on a `best.pt` that was not written.
+                # In this order, `last.pt` never refers to a `best.pt` that was not written.
                 if as_best:
                     self.checkpoints.save_best(state)
                 if as_last:
@@ -65,23 +72,22 @@ class Run:
             self.stop.saved()
 
     def state_dict(self) -> dict[str, Any]:
-        bookmark = getattr(self.batches.loader, "bookmark", None)
         return {
             "step": self.step,
             "records": self.plan.ruler.records_after(self.step),
             "position": self.plan.ruler.positions(self.step + 1).start,
             "stream": self.fingerprint,
-            "bookmark": bookmark,
-            "owes_validation": self.owes_validation,
+            "bookmark": self.batches.loader.bookmark,
+            "owes_validation": self.validation_pending,
             "best": self.best.state_dict(),
             "tracker": self.tracker.state_dict(),
             **self.learner.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.step, self.owes_validation = state["step"], state["owes_validation"]
+        self.step, self.validation_pending = state["step"], state["owes_validation"]
         self.learner.load_state_dict(state)
         self.best.load_state_dict(state["best"])
         self.tracker.load_state_dict(state["tracker"])
         if state["bookmark"] is not None:
-            self.batches.loader.bookmark = state["bookmark"]  # type: ignore[attr-defined]
+            self.batches.loader.bookmark = state["bookmark"]

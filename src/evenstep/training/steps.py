@@ -1,6 +1,7 @@
 """The stream, the clock and exact resume for a loop of your own. Needs no Hydra."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from dataclasses import asdict
 from typing import Any
 
@@ -13,14 +14,13 @@ from evenstep.clock.durations import parse_duration
 from evenstep.clock.plan import Event, make_event
 from evenstep.clock.ruler import LastBatch
 from evenstep.errors import UserError
-from evenstep.keys import seed_globals
-from evenstep.loaders import auto
-from evenstep.loaders.feed import Feed, Loader
-from evenstep.samplers import Sequential, Shuffle
+from evenstep.interfaces import with_defaults
+from evenstep.loaders import Feed, Loader, auto
+from evenstep.rng import seed_globals
+from evenstep.samplers import Sampler, Shuffle
 from evenstep.samplers.slicing import Slicing
-from evenstep.samplers.stream import ENDLESS, Sampler, Stream
-from evenstep.sources.fingerprint import fingerprint
-from evenstep.sources.splits import checked, is_iterable, length_of
+from evenstep.sources.splits import checked, length_of
+from evenstep.training.pipeline import build_pipeline
 
 _FORMAT = 1
 
@@ -30,6 +30,20 @@ class Steps:
 
     Before each batch it keys the global generators on the batch's position, so that dropout
     repeats after a resume. It takes the rank from `torch.distributed`, if that is initialized.
+
+    Args:
+        dataset: Any map-style or iterable dataset.
+        batch_size: Records in one step, over all ranks.
+        length: The run's length, such as "3epochs", "500batches" or "50_000records".
+        seed: Decides the order of records and every random draw.
+        records_per_epoch: None is the dataset's length.
+        last_batch: What happens where an epoch does not end on a batch.
+        sampler: None shuffles each pass.
+        augment: None leaves the items as they are.
+        collate: Makes a batch from a list of items. None is torch's `default_collate`.
+        loader: One of `evenstep.loaders`, not yet called.
+        workers: Worker processes or threads for each rank. None goes by the cores.
+        device: Where the batches are delivered.
     """
 
     def __init__(
@@ -41,7 +55,7 @@ class Steps:
         seed: int = 0,
         records_per_epoch: int | None = None,
         last_batch: LastBatch = "carry",
-        sampler: Sampler | None = None,
+        sampler: Sampler | Iterable[Any] | None = None,
         augment: Augment | None = None,
         collate: Callable[[list[Any]], Any] | None = None,
         loader: Callable[..., Loader] = auto,
@@ -54,38 +68,25 @@ class Steps:
         kind: Any = "by_batches" if epoch is None else "by_records"
         schedule = Schedule(kind, length, last_batch=last_batch, records_per_epoch=epoch)
         self.plan: Plan = schedule.resolve(batch_size, None)
-        self.step = 0  # the number of batches handed out, so that of the latest
+        self.step = 0  # the latest step: the number of batches handed out
 
-        buffer = None
-        if is_iterable(dataset):
-            if not isinstance(sampler, Shuffle | Sequential | None):
-                raise UserError(
-                    "an iterable dataset takes only the samplers Shuffle and Sequential."
-                )
-            buffer = getattr(sampler or Shuffle(1, seed), "buffer", None)
-            sampler = Sequential(ENDLESS)
-        sampler = Shuffle(len(dataset), seed) if sampler is None else sampler
         rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        slicing = Slicing(ranks, None, getattr(sampler, "group_size", 1))
-        slicing.check(self.plan.ruler, getattr(sampler, "pattern_size", 1))
-        if any([] in slicing.sizes(size) for size in self.plan.ruler.batch_sizes):
+        augment, device = augment or Augment(), torch.device(device)
+        self._pipeline = build_pipeline(
+            Feed(dataset, seed, augment, collate, device=device, largest_batch=batch_size),
+            self.plan,
+            lambda: Shuffle(length_of(dataset) or 1, seed) if sampler is None else sampler,
+            lambda feed: with_defaults(loader(feed, workers=workers), Loader, "loader"),
+            Slicing(ranks),
+            rank,
+        )
+        self._stream, self._loader = self._pipeline.stream, self._pipeline.loader
+        if any([] in self._stream.slicing.sizes(size) for size in self.plan.ruler.batch_sizes):
             raise UserError(
                 f"a batch of {self.plan.ruler.batch_sizes[-1]} leaves one of {ranks} ranks with "
                 'nothing.\nRaise batch_size, or use last_batch="carry".'
             )
-        self._stream = Stream(self.plan, sampler, slicing, rank)
-        self._feed = Feed(
-            dataset,
-            seed,
-            augment or Augment(),
-            collate,
-            True,
-            torch.device(device),
-            buffer,
-            batch_size,
-        )
-        self._loader: Any = loader(self._feed, workers=workers)
-        self._identity = fingerprint(dataset, sampler) | {"seed": seed, **asdict(self.plan.ruler)}
+        self._identity = self._pipeline.fingerprint | {"seed": seed, **asdict(self.plan.ruler)}
         self._events: dict[str, Event] = {}
         self._own_records = 0
 
@@ -93,17 +94,12 @@ class Steps:
         return self.plan.total_steps
 
     def __iter__(self) -> Iterator[Any]:
-        loaded = self._loader.batches(self._stream.micro_batches(self.step))
-        try:
-            for micro_batch, batch in loaded:
+        feed = self._pipeline.feed
+        with closing(self._loader):
+            for micro_batch, batch in self._loader.batches(self._stream.micro_batches(self.step)):
                 self.step, self._own_records = self.step + 1, len(micro_batch.positions)
-                seed_globals(
-                    self._feed.seed, "forward", micro_batch.positions.start, self._feed.device
-                )
+                seed_globals(feed.seed, "forward", micro_batch.positions.start, feed.device)
                 yield batch
-        finally:
-            loaded.close()
-            self._loader.close()
 
     @property
     def epoch(self) -> float | None:
@@ -112,8 +108,8 @@ class Steps:
     @property
     def loss_scale(self) -> float:
         """Times a rank's mean loss, it makes DDP's gradient exact where the shares are uneven."""
-        everyones = len(self.plan.ruler.positions(self.step))
-        return self._own_records * self._stream.slicing.world_size / everyones
+        all_records = len(self.plan.ruler.positions(self.step))
+        return self._own_records * self._stream.slicing.world_size / all_records
 
     def every(self, duration: str) -> bool:
         """Whether the latest step reached a multiple of the duration, or the run's end."""
@@ -124,12 +120,11 @@ class Steps:
 
     def state_dict(self) -> dict[str, Any]:
         """The same on every rank, and good for any number of them."""
-        bookmark = getattr(self._loader, "bookmark", None)
         return {
             "format": _FORMAT,
             "step": self.step,
             "stream": self._identity,
-            "bookmark": bookmark,
+            "bookmark": self._loader.bookmark,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

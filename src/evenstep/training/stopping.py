@@ -1,4 +1,4 @@
-"""Signals and wall time. Only one rank may notice them, so the ranks vote."""
+"""Stop signals and wall-time limits. One rank may notice them first, so the ranks vote."""
 
 import signal
 import threading
@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from evenstep.distributed.ranks import Ranks
 from evenstep.signals import STOP_SIGNALS, handling, quit_now
-from evenstep.training.ranks import Ranks
 
-# A vote costs a round trip, so fast steps share one.
+# A vote is an all-reduce, so fast steps share one.
 _SECONDS_BETWEEN_VOTES = 0.2
 _MOST_STEPS_BETWEEN_VOTES = 16
 
@@ -23,7 +23,7 @@ class Stop:
         save_every_seconds: float | None = None,
     ) -> None:
         self.ranks, self.deadline, self.save_every_seconds = ranks, deadline, save_every_seconds
-        self.asked = threading.Event()
+        self.signalled = threading.Event()
         self.agreed = self.save_is_due = False
         self._interrupted = False
         self._next_vote = self._voted_at = 0
@@ -34,24 +34,26 @@ class Stop:
         with handling(STOP_SIGNALS, self._on_signal):
             yield
 
-    def is_wanted(self) -> bool:
-        """By this rank."""
-        return self.asked.is_set() or (self.deadline is not None and time.time() >= self.deadline)
+    def is_requested(self) -> bool:
+        """Whether this rank has had a signal, or has reached the time limit."""
+        return self.signalled.is_set() or (
+            self.deadline is not None and time.time() >= self.deadline
+        )
 
     def vote(self, step: int, now: bool = False) -> None:
         """Sets `agreed` and `save_is_due`, at the same step on every rank."""
         if step < self._next_vote and not now:
             return
         clock = time.monotonic()
-        stop = self.is_wanted()
+        stop = self.is_requested()
         save = clock - self._save_time >= (self.save_every_seconds or float("inf"))
         if self.ranks.world_size == 1:
             self.agreed, self.save_is_due = stop, save
             return
-        pace = (clock - self._vote_time) / (step - self._voted_at) if self._voted_at else 1.0
-        *votes, pace = self.ranks.maximum([stop, save, pace])
+        step_time = (clock - self._vote_time) / (step - self._voted_at) if self._voted_at else 1.0
+        *votes, step_time = self.ranks.all_reduce_max([stop, save, step_time])
         self.agreed, self.save_is_due = map(bool, votes)
-        gap = min(int(_SECONDS_BETWEEN_VOTES / max(pace, 1e-6)), _MOST_STEPS_BETWEEN_VOTES)
+        gap = min(int(_SECONDS_BETWEEN_VOTES / max(step_time, 1e-6)), _MOST_STEPS_BETWEEN_VOTES)
         self._next_vote, self._voted_at, self._vote_time = step + gap, step, clock
 
     def saved(self) -> None:
@@ -62,4 +64,4 @@ class Stop:
             if self._interrupted:
                 quit_now()
             self._interrupted = True
-        self.asked.set()
+        self.signalled.set()

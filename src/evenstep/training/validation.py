@@ -9,38 +9,39 @@ from typing import Any
 import torch
 from torch import nn
 
+from evenstep.distributed.ranks import Ranks
 from evenstep.errors import UserError
-from evenstep.keys import seed_globals
-from evenstep.loaders.feed import Loaded
-from evenstep.training.learner import Options
-from evenstep.training.ranks import Ranks
-from evenstep.training.task import Task, summed_loss
+from evenstep.interfaces import class_name, overrides
+from evenstep.loaders.base import Loaded
+from evenstep.rng import seed_globals
+from evenstep.training.step_config import StepConfig
+from evenstep.training.task import Task
 
 Outputs = dict[str, torch.Tensor]
 
 _SECONDS_BETWEEN_VOTES = 0.5
 
 
-class CutShort(Exception):
-    """Raised on every rank, when one of them wants to stop."""
+class ValidationInterrupted(Exception):
+    """Raised on every rank, when one of them is asked to stop."""
 
 
 @dataclass(frozen=True)
 class Validation:
     batches: Callable[[], Iterator[Loaded]]  # this rank's part of one pass
     task: Task
-    options: Options
+    config: StepConfig
     ranks: Ranks
     split: str = "val"
 
     def score(
-        self, models: Mapping[str, nn.Module], wants_to_stop: Callable[[], bool] = bool
+        self, models: Mapping[str, nn.Module], stop_requested: Callable[[], bool] | None = None
     ) -> dict[str, float]:
         """The metrics of each model, under its prefix. The same on every rank."""
-        records, gathered = self.gather(models, self._evaluate, wants_to_stop)
+        records, gathered = self.gather(models, self.task.evaluate, stop_requested)
         metrics: dict[str, float] = {}
-        with self.ranks.together():
-            if self.ranks.is_first:
+        with self.ranks.share_errors():
+            if self.ranks.is_rank_zero:
                 for prefix, outputs in gathered.items():
                     for name, value in self._metrics(outputs, records).items():
                         metrics[f"{self.split}/{prefix}{name}"] = float(value)
@@ -50,7 +51,7 @@ class Validation:
         self,
         models: Mapping[str, nn.Module],
         function: Callable[[nn.Module, Any], Any],
-        wants_to_stop: Callable[[], bool] = bool,
+        stop_requested: Callable[[], bool] | None = None,
     ) -> tuple[int, dict[str, Outputs]]:
         """The record count, and what `function` returns: numbers summed, rows in record order."""
         modes = {module: module.training for model in models.values() for module in model.modules()}
@@ -59,22 +60,29 @@ class Validation:
         records, results, batches, unfinished = 0, [], self.batches(), True
         while unfinished:
             vote_at, has_more = time.monotonic() + _SECONDS_BETWEEN_VOTES, False
-            with self.ranks.together(), torch.no_grad(), self.options.autocast(self.ranks.device):
+            with (
+                self.ranks.share_errors(),
+                torch.no_grad(),
+                self.config.autocast(self.ranks.device),
+            ):
                 for micro_batch, batch in batches:
                     start = micro_batch.positions.start
                     records += len(micro_batch.positions)
                     for prefix, model in models.items():
-                        seed_globals(self.options.seed, "validation", start, self.ranks.device)
+                        seed_globals(self.config.seed, "validation", start, self.ranks.device)
                         results.append((start, prefix, self._on_host(function(model, batch))))
                     if has_more := time.monotonic() > vote_at:
                         break
-            unfinished, stop = map(bool, self.ranks.maximum([has_more, wants_to_stop()]))
+            unfinished, stop = map(
+                bool,
+                self.ranks.all_reduce_max([has_more, bool(stop_requested and stop_requested())]),
+            )
             if unfinished and stop:
-                raise CutShort
+                raise ValidationInterrupted
         for module, training in modes.items():
             module.training = training
 
-        everyone = self.ranks.gather((records, results))
+        everyone = self.ranks.all_gather((records, results))
         parts: dict[str, dict[str, list[torch.Tensor]]] = {p: defaultdict(list) for p in models}
         in_order = sorted((each for _, theirs in everyone for each in theirs), key=lambda r: r[0])
         for _, prefix, outputs in in_order:
@@ -83,15 +91,10 @@ class Validation:
         joined = {p: {name: _join(values) for name, values in parts[p].items()} for p in parts}
         return sum(count for count, _ in everyone), joined
 
-    def _evaluate(self, model: nn.Module, batch: Any) -> Any:
-        if hasattr(self.task, "evaluate"):
-            return self.task.evaluate(model, batch)
-        return dict(zip(("loss", "weight"), summed_loss(self.task, model, batch), strict=True))
-
     def _on_host(self, outputs: Any) -> Outputs:
         if not isinstance(outputs, Mapping):
             raise UserError(
-                f"{type(self.task).__name__} must return a dict when it evaluates or predicts, "
+                f"{class_name(self.task)} must return a dict when it evaluates or predicts, "
                 f"not a {type(outputs).__name__}.\nFor example: return {{'loss': losses.sum()}}"
             )
         return {
@@ -103,12 +106,13 @@ class Validation:
 
     def _metrics(self, outputs: Outputs, records: int) -> dict[str, Any]:
         weight = outputs.get("weight", torch.tensor(records)).sum()
+        has_metrics = overrides(self.task, Task, "metrics")  # which then gets the rows
         means = {
             name: value.double().sum() / weight
             for name, value in outputs.items()
-            if name != "weight" and (value.ndim == 0 or not hasattr(self.task, "metrics"))
+            if name != "weight" and (value.ndim == 0 or not has_metrics)
         }
-        return means | (self.task.metrics(outputs) if hasattr(self.task, "metrics") else {})
+        return {**means, **self.task.metrics(outputs)}
 
 
 def _join(values: list[torch.Tensor]) -> torch.Tensor:

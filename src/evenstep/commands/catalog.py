@@ -1,0 +1,29 @@
+"""Every command, in the order in which `--help` lists them."""
+
+from evenstep.commands import (
+    check,
+    evaluate,
+    fork,
+    import_config,
+    new,
+    plan,
+    profile,
+    report,
+    resume,
+    show,
+    train,
+)
+
+COMMANDS = {
+    "train": train.COMMAND,
+    "plan": plan.COMMAND,
+    "resume": resume.COMMAND,
+    "fork": fork.COMMAND,
+    "eval": evaluate.COMMAND,
+    "show": show.COMMAND,
+    "check": check.COMMAND,
+    "profile": profile.COMMAND,
+    "report": report.COMMAND,
+    "import": import_config.COMMAND,
+    "new": new.COMMAND,
+}

@@ -1,0 +1,34 @@
+"""`evenstep fork`."""
+
+import argparse
+from dataclasses import replace
+
+from evenstep.commands.command import RUN, Command, switch
+from evenstep.commands.train import start
+
+
+def fork(options: argparse.Namespace, arguments: list[str]) -> int:
+    from evenstep.config.request import quoted, read_request
+    from evenstep.config.saved import SavedRun
+
+    parent, request = SavedRun.open(options.run), read_request(arguments)
+    overrides = [
+        f"parent.run={quoted(parent.folder.path)}",
+        f"parent.take={'weights' if options.weights_only else 'all'}",
+        f"parent.checkpoint={quoted(options.checkpoint)}",
+        *request.overrides,
+    ]
+    return start(parent.as_base_of(replace(request, overrides=overrides)))
+
+
+COMMAND = Command(
+    fork,
+    "RUN [overrides]",
+    "Start a new run from an old one's config and checkpoint.",
+    {
+        "run": RUN,
+        "--checkpoint": {"default": "last", "help": "last (default), best or a file's name"},
+        "--weights-only": switch("start at step 0, with only the weights"),
+    },
+    runs_under_torchrun=True,
+)

@@ -1,1 +1,0 @@
-"""From a job to a finished run: launching its ranks, and what each of them does."""

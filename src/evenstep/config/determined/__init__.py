@@ -1,0 +1,1 @@
+"""Turns a Determined experiment config into an `experiment/` file."""

@@ -1,0 +1,112 @@
+"""What makes two configs the same experiment. Resume, fork, sweeps and searches all ask here.
+
+When you add a key to a file in `conf/`, add it to `NEUTRAL` too. Otherwise runs that were saved
+without it count as another experiment, and finished sweep jobs train again.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from evenstep.config.trees import Config, flatten, is_under
+
+# Each key added since format 1, and the value with which a run behaves as it did without the key.
+# That need not be its default. While a key has this value, it is left out of the identity.
+# `*` stands for any text, as in `dataset.*.encoding`.
+NEUTRAL: dict[str, Any] = {}
+
+# `_target_` strings whose code has moved, and where it is now.
+TARGET_ALIASES = {
+    "evenstep.loaders.choosing.auto": "evenstep.loaders.auto",
+    "evenstep.loaders.choosing.in_workers": "evenstep.loaders.in_workers",
+    "evenstep.sources.folders.image_folder": "evenstep.sources.image_folder",
+    "evenstep.sources.manifests.manifest": "evenstep.sources.manifest",
+    "evenstep.sources.npy.array_files": "evenstep.sources.array_files",
+    "evenstep.sources.shards.tar_shards": "evenstep.sources.tar_shards",
+}
+
+# These say how a run is carried out, and not what it is. A resume may change them freely.
+FREE_AT_RESUME = (
+    *("launch", "loader", "logger", "checkpoint", "compile", "search", "val_batch_size"),
+    *("find_unused_parameters", "dataset.download", "parent.run"),
+    *("schedule.log_every", "schedule.checkpoint_every", "schedule.validate_every"),
+)
+# These leave the records as they are. A resume may change them, and says so.
+NOTED_AT_RESUME = ("schedule.length", "dataset.root", "micro_batch_size", "best.patience")
+# A change to one of these gives a finished run more to do.
+EXTENDS_A_RUN = ("schedule.length", "best.patience")
+
+# A fork keeps its parent's optimizer state, and its place in an iterable, unless these change.
+DEFINES_THE_OPTIMIZER = ("optimizer._target_", "param_groups", "task._target_")
+DEFINES_THE_STREAM = ("dataset", "sampler", "seed")
+
+# A sweep's job is the same job, and a search the same search, under other values of these.
+NOT_IN_A_JOB = (
+    *("hydra", "logger", "search"),
+    *("launch.slots", "launch.max_restarts", "launch.time_limit"),
+)
+NOT_IN_A_SEARCH = ("hydra", "logger", "search", "launch")
+
+Differences = dict[str, tuple[Any, Any]]  # by key: the old value and the new one
+
+
+def current_target(name: str) -> str:
+    return TARGET_ALIASES.get(name, name)
+
+
+def job_digest(written: Config, resolve: Callable[[str], Any]) -> str:
+    """Names a sweep's job. `written` is its config before interpolation, and `resolve` a key's."""
+    counted = {k: v for k, v in flatten(written).items() if not is_under(k, NOT_IN_A_JOB)}
+    text = json.dumps(_canonical(counted, resolve), sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
+
+
+def differences(
+    old: Config, new: Config, old_links: Mapping[str, str], new_links: Mapping[str, str]
+) -> Differences:
+    """The keys that differ. One that only repeats another key (a link) is not listed again."""
+    before, after = (_canonical(flat, flat.__getitem__) for flat in (flatten(old), flatten(new)))
+    return {
+        key: (before.get(key), after.get(key))
+        for key in before | after
+        if not _is_same_value(before.get(key), after.get(key))
+        if not (key in old_links and old_links[key] == new_links.get(key))
+    }
+
+
+def without(changes: Differences, keys: tuple[str, ...]) -> Differences:
+    return {key: values for key, values in changes.items() if not is_under(key, keys)}
+
+
+def touches(changes: Differences, keys: tuple[str, ...]) -> bool:
+    return any(is_under(key, keys) for key in changes)
+
+
+def with_added_keys(saved: Config, defaults: Config, prefix: str = "") -> Config:
+    """A saved config, with the keys that `defaults` has gained since, at their neutral values."""
+    filled = dict(saved)
+    for name, default in defaults.items():
+        if (key := f"{prefix}{name}") in NEUTRAL:
+            filled.setdefault(name, NEUTRAL[key])
+        elif isinstance(default, dict) and isinstance(own := saved.get(name, {}), dict):
+            if inner := with_added_keys(own, default, f"{key}."):
+                filled[name] = inner
+    return filled
+
+
+def _canonical(flat: Config, resolve: Callable[[str], Any]) -> Config:
+    def is_neutral(key: str) -> bool:
+        return any(fnmatchcase(key, k) and resolve(key) == v for k, v in NEUTRAL.items())
+
+    return {
+        key: current_target(str(value)) if key.endswith("._target_") else value
+        for key, value in flat.items()
+        if not is_neutral(key)
+    }
+
+
+def _is_same_value(old: Any, new: Any) -> bool:
+    """Absent, null and empty are alike, but 0 and false are values."""
+    return (old or None) == (new or None) and (old == 0) == (new == 0)

@@ -1,0 +1,73 @@
+"""A job: a composed config with all else that a process needs to run it."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from evenstep.config.trees import Config
+from evenstep.environment import environment
+from evenstep.tracking.run_folder import Status
+
+# A fact about the data, such as ${data:num_classes}. It stays unresolved until the data is open.
+FACT = re.compile(r"\$\{data:(\w+)\}")
+
+EXIT_STATUS = {"finished": 0, "failed": 1, "interrupted": 75}
+
+
+@dataclass(frozen=True)
+class Job:
+    """Holds only what JSON can, since that is how it reaches the ranks."""
+
+    config: Config  # resolved, except for its facts
+    links: dict[str, str]  # the keys that only repeat another key or a fact: their text as written
+    references: list[str]  # the keys that any other key refers to
+    folder: str
+    name: str
+    overrides: list[str]
+    workdir: str
+    sweep: str | None = None  # the sweep's folder
+    facts: dict[str, Any] = field(default_factory=dict)  # as a saved run found them
+    env: dict[str, str] = field(default_factory=dict)
+    deadline: float | None = None  # of `launch.time_limit`, as a Unix time
+    may_extend: bool = False  # whether it may continue a finished run
+    live: bool = True  # whether this job has the terminal to itself
+
+    def metadata(self) -> dict[str, Any]:
+        """What `run.json` keeps of it."""
+        kept = ("name", "overrides", "workdir", "sweep", "links", "references")
+        return {name: getattr(self, name) for name in kept}
+
+    def remove_folder_if_empty(self) -> None:
+        """Hydra makes it while composing, before it is known whether the job will run there."""
+        with suppress(OSError):
+            Path(self.folder).rmdir()
+
+    @contextmanager
+    def in_workdir(self) -> Iterator[None]:
+        """Relative paths and the user's own modules are found from where the run was started."""
+        here, path = Path.cwd(), list(sys.path)
+        if Path(self.workdir).is_dir():
+            os.chdir(self.workdir)
+        sys.path += [self.workdir, str(here)]
+        try:
+            with environment(self.env):
+                yield
+        finally:
+            os.chdir(here)
+            sys.path[:] = path
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status
+    objective: float | None = None  # the best value of the run's chosen metric
+    error: str | None = None
+
+    @property
+    def exit_status(self) -> int:
+        return EXIT_STATUS[self.status]

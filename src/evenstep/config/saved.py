@@ -1,0 +1,89 @@
+"""A run's saved config: composing on top of it."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, cast
+
+from hydra.core.config_store import ConfigStore
+from omegaconf import OmegaConf
+
+from evenstep.config import identity
+from evenstep.config.compose import compose_dry
+from evenstep.config.groups import conf_folder, groups
+from evenstep.config.job import Job
+from evenstep.config.request import Request, key_of
+from evenstep.config.trees import Config, map_texts
+from evenstep.errors import UserError
+from evenstep.tracking.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    folder: RunFolder
+    config: Config
+    metadata: dict[str, Any]  # run.json
+
+    @classmethod
+    def open(cls, path: str | Path) -> "SavedRun":
+        folder = RunFolder(Path(path).expanduser().absolute())
+        if not folder.holds_a_run():
+            inside = next(folder.path.glob("*/run.json"), None)
+            advice = f"Name one of its runs, such as {inside.parent}." if inside else ""
+            raise UserError(
+                f"{path} is not a run's folder: it lacks config.yaml or run.json. {advice}"
+            )
+        return cls(folder, folder.read_config(), folder.read("run"))
+
+    def as_base_of(self, request: Request) -> Request:
+        """The request on top of the saved config. `conf/` counts only for groups it names."""
+        chosen = {key_of(each) for each in request.overrides} & groups(request.folders).keys()
+        if "experiment" in chosen:
+            raise UserError(
+                "experiment= cannot go on top of a saved config.\nTo start it from this run, use: "
+                f"evenstep train experiment=... parent.run={self.folder.path}"
+            )
+        chosen |= {"augment"} if "dataset" in chosen else set()
+        base = cast(Config, OmegaConf.to_container(OmegaConf.load(conf_folder() / "config.yaml")))
+        linked = map_texts(
+            identity.with_added_keys(self.config, base), lambda text, _: text.replace("${", r"\${")
+        )
+        for key, link in self.metadata["links"].items():
+            _relink(linked, key.split("."), link)
+        # A key of the user's own that `conf/` has gained matters only to a newly chosen group.
+        gained = [key for key in base if key not in (*linked, "defaults", "hydra")]
+        config = {key: value for key, value in base.items() if chosen or key not in gained}
+        config |= {key: value for key, value in linked.items() if key not in chosen}
+        config["defaults"] = [_unchosen(each, chosen) for each in base["defaults"]]
+        ConfigStore.instance().store("saved_run", config)
+        workdir, references = self.metadata["workdir"], self.metadata["references"] + gained
+        return replace(request, config_name="saved_run", workdir=workdir, references=references)
+
+    def same_run(self, request: Request) -> list[Job]:
+        """The job in its own folder, with the facts that it found in its data."""
+        if request.multirun:
+            raise UserError("--multirun makes new runs. To start them from this one, use `fork`.")
+        own = {"facts": self.metadata["facts"], "name": self.metadata["name"]}
+        own |= {"folder": str(self.folder.path), "overrides": self.metadata["overrides"]}
+        return [
+            replace(job, **own, sweep=self.metadata["sweep"])
+            for job in compose_dry(self.as_base_of(request))
+        ]
+
+    def differences(self, job: Job) -> identity.Differences:
+        return identity.differences(self.config, job.config, self.metadata["links"], job.links)
+
+
+def _relink(tree: Any, path: list[str], link: str) -> None:
+    key = int(path[0]) if isinstance(tree, list) else path[0]
+    if isinstance(tree, list) or (isinstance(tree, dict) and key in tree):
+        if path[1:]:
+            _relink(tree[key], path[1:], link)  # type: ignore[index]
+        else:
+            tree[key] = link  # type: ignore[index]
+
+
+def _unchosen(default: Any, chosen: set[str]) -> Any:
+    if not isinstance(default, dict):
+        return default
+    group = next(iter(default))
+    return default if group in chosen or "hydra/" in group else {group: None}

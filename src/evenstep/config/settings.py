@@ -1,0 +1,120 @@
+"""The config as typed settings. A group that names a `_target_` stays a dict."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+import torch
+
+from evenstep.clock import Schedule
+from evenstep.clock.durations import DurationText
+from evenstep.config.job import Job
+from evenstep.config.trees import is_under
+from evenstep.config.typecheck import checked_arguments
+from evenstep.errors import UserError, require_at_least
+from evenstep.sources.splits import Holdout
+from evenstep.training.best import BestConfig
+from evenstep.training.step_config import StepConfig
+
+Node = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DatasetConfig(Holdout):
+    train: Node
+    val: Node | None = None
+    test: Node | None = None
+    collate: Node | None = None
+    mean: list[float] | None = None
+    std: list[float] | None = None
+
+
+@dataclass(frozen=True)
+class LaunchConfig:
+    nproc: int | None = None
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    max_restarts: int = 0
+    time_limit: DurationText | None = None
+    slots: int | None = None
+
+    def __post_init__(self) -> None:
+        for key, least in {"nproc": 1, "max_restarts": 0, "slots": 1}.items():
+            if (value := getattr(self, key)) is not None:
+                require_at_least(f"launch.{key}", value, least)
+
+    @property
+    def gpus(self) -> int:
+        return 0 if self.device == "cpu" else torch.cuda.device_count()
+
+    @property
+    def ranks(self) -> int:
+        return self.nproc or self.gpus or 1
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    keep: int = 2
+
+    def __post_init__(self) -> None:
+        require_at_least("checkpoint.keep", self.keep, 1)
+
+
+@dataclass(frozen=True)
+class ParentConfig:
+    run: str | None = None
+    checkpoint: str = "last"
+    take: Literal["all", "weights"] = "all"
+
+
+@dataclass(frozen=True)
+class SearchConfig:
+    space: dict[str, str]
+    trials: int = 20
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_at_least("search.trials", self.trials, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(StepConfig):
+    batch_size: int
+    micro_batch_size: int | None = None
+    val_batch_size: int | None = None
+    deterministic: bool = False
+    dataset: DatasetConfig
+    schedule: Schedule
+    best: BestConfig = field(default_factory=BestConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    parent: ParentConfig = field(default_factory=ParentConfig)
+    launch: LaunchConfig = field(default_factory=LaunchConfig)
+    search: SearchConfig | None = None
+    augment: Node
+    sampler: Node
+    loader: Node
+    model: Node
+    task: Node
+    optimizer: Node
+    lr: Node
+    logger: dict[str, Node | None] = field(default_factory=dict)
+
+
+def read_settings(job: Job) -> Settings:
+    """A key of the user's own is allowed where another key refers to it."""
+
+    def without_user_keys(node: Node, kind: type, prefix: str) -> Node:
+        known = {each.name for each in fields(kind)}
+
+        def is_referred_to(key: str) -> bool:
+            return any(is_under(each, (key, prefix + key)) for each in job.references)
+
+        return {key: v for key, v in node.items() if key in known or not is_referred_to(str(key))}
+
+    config = without_user_keys(job.config, Settings, "")
+    if isinstance(dataset := config.get("dataset"), dict):
+        if "_target_" in dataset or dataset.get("train") is None:
+            raise UserError(
+                "dataset.train is missing. A dataset's file names each split:\n"
+                "train: {_target_: my_code.Things, split: train}"
+            )
+        config["dataset"] = without_user_keys(dataset, DatasetConfig, "dataset.")
+    return Settings(**checked_arguments(Settings, config, "", ()))

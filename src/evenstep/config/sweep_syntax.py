@@ -1,0 +1,41 @@
+"""Hydra's sweep grammar (`a=1,2`, `range`, `interval`), as plain values."""
+
+from dataclasses import dataclass, replace
+
+from hydra.core.override_parser.types import ChoiceSweep, IntervalSweep, RangeSweep
+
+from evenstep.config.request import LAUNCHER_KEYS, Request, parse
+from evenstep.errors import UserError
+
+
+@dataclass(frozen=True)
+class Interval:
+    low: float
+    high: float
+    is_log: bool
+
+
+def swept_values(text: str) -> Interval | range | list[str]:
+    """What a search may pick for one override."""
+    override = parse(text)
+    sweep = override.value()
+    if isinstance(sweep, IntervalSweep) and sweep.start is not None and sweep.end is not None:
+        return Interval(sweep.start, sweep.end, "log" in sweep.tags)
+    if isinstance(sweep, RangeSweep) and isinstance(values := sweep.range(), range) and values:
+        return values
+    if isinstance(sweep, ChoiceSweep | RangeSweep):
+        return list(override.sweep_string_iterator())
+    raise UserError(f"{text} cannot be searched. Use interval(a, b), range(a, b) or choice(a, b).")
+
+
+def first_job(request: Request) -> Request:
+    """One job of a sweep. An interval or a glob has no first value yet, and is left out."""
+    overrides = []
+    for text in request.without(*LAUNCHER_KEYS).overrides:
+        override = parse(text)
+        if not override.is_sweep_override():
+            overrides.append(text)
+        elif isinstance(override.value(), ChoiceSweep | RangeSweep):
+            first = next(iter(override.sweep_string_iterator()))
+            overrides.append(f"{text.partition('=')[0]}={first}")
+    return replace(request, overrides=overrides, multirun=False)

@@ -1,0 +1,78 @@
+"""How the ranks share one model: not at all on one rank, and through DDP on several."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
+
+import torch
+from torch import distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from evenstep.distributed.ranks import Ranks
+
+Number = torch.Tensor | float
+_NO_CONTEXT = nullcontext()
+
+
+class Parallel(Protocol):
+    # Takes a list of one micro-batch, or an empty one, and returns the summed loss and its weight.
+    forward: Callable[[list[Any]], tuple[torch.Tensor, Number]]
+
+    def gradient_sync(self, enabled: bool) -> AbstractContextManager[Any]:
+        """Around a forward and a backward pass: whether they end with the ranks' mean gradient."""
+
+    def start_sum(self, loss: Number, weight: Number) -> Callable[[], tuple[Number, Number]]:
+        """Starts to add both up over the ranks. The function that it returns waits for the sums."""
+
+    def sync_buffers(self, module: nn.Module) -> None:
+        """Gives every rank the buffers of rank 0."""
+
+
+def parallelize(module: nn.Module, ranks: Ranks, find_unused_parameters: bool) -> Parallel:
+    if ranks.world_size == 1:
+        return SingleRank(module)
+    return DataParallel(module, ranks.device, find_unused_parameters)
+
+
+class SingleRank(Parallel):
+    def __init__(self, module: nn.Module) -> None:
+        self.forward = module.forward
+
+    def gradient_sync(self, enabled: bool) -> AbstractContextManager[Any]:
+        return _NO_CONTEXT
+
+    def start_sum(self, loss: Number, weight: Number) -> Callable[[], tuple[Number, Number]]:
+        return lambda: (loss, weight)
+
+    def sync_buffers(self, module: nn.Module) -> None:
+        return None
+
+
+class DataParallel(Parallel):
+    def __init__(self, module: nn.Module, device: torch.device, find_unused: bool) -> None:
+        self.device = device
+        self.ddp = DistributedDataParallel(module, find_unused_parameters=find_unused)
+        self.forward = self.ddp
+        # DDP rebuilds its gradient buckets after its first step, which changes how sums round.
+        # An empty step gets that done now, so that a resumed run rounds as the unbroken one does.
+        self.ddp([])[0].backward()
+        module.zero_grad()
+
+    def gradient_sync(self, enabled: bool) -> AbstractContextManager[Any]:
+        return _NO_CONTEXT if enabled else self.ddp.no_sync()
+
+    def start_sum(self, loss: Number, weight: Number) -> Callable[[], tuple[Number, Number]]:
+        totals = torch.zeros(2, dtype=torch.float64, device=self.device)
+        sums = totals[0].add_(loss), totals[1].add_(weight)
+        all_reduce = dist.all_reduce(totals, async_op=True)
+
+        def wait() -> tuple[Number, Number]:
+            all_reduce.wait()
+            return sums
+
+        return wait
+
+    def sync_buffers(self, module: nn.Module) -> None:
+        for buffer in module.buffers():
+            dist.broadcast(buffer, 0)

@@ -1,0 +1,112 @@
+"""This process's place among the ranks, and the collectives that the engine uses."""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import distributed as dist
+
+from evenstep.errors import SharedError, UserError
+
+# The others wait this long for a rank that downloads or indexes a dataset.
+_HOST_TIMEOUT = timedelta(hours=6)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    host_group: dist.ProcessGroup | None = None  # gloo, so that its collectives wait for no GPU
+
+    @property
+    def is_rank_zero(self) -> bool:
+        return self.rank == 0
+
+    def all_gather(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank. Values are tensors and plain containers."""
+        if self.world_size == 1:
+            return [value]
+        torch.save(value, buffer := io.BytesIO())
+        mine = torch.frombuffer(bytearray(buffer.getvalue()), dtype=torch.uint8)
+        sizes = self.all_reduce_max([len(mine) * (r == self.rank) for r in range(self.world_size)])
+        values = []
+        for rank, size in enumerate(sizes):
+            content = mine if rank == self.rank else torch.empty(int(size), dtype=torch.uint8)
+            dist.broadcast(content, rank, group=self.host_group)
+            values.append(torch.load(io.BytesIO(content.numpy().tobytes()), weights_only=True))
+        return values
+
+    def broadcast(self, value: Any) -> Any:
+        """Rank 0's value."""
+        return self.all_gather(value if self.is_rank_zero else None)[0]
+
+    def all_reduce_max(self, values: list[float]) -> list[float]:
+        if self.world_size == 1:
+            return values
+        tensor = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.host_group)
+        return tensor.tolist()
+
+    def barrier(self) -> None:
+        self.all_reduce_max([0])
+
+    @contextmanager
+    def share_errors(self) -> Iterator[None]:
+        """Ends with a barrier, and then raises any rank's UserError on every rank.
+
+        Run no collective inside this block: a rank that has raised would never join it.
+        """
+        mine = None
+        try:
+            yield
+        except UserError as error:
+            mine = error
+        for message in self.all_gather(mine and str(mine)):
+            if message is not None:
+                raise SharedError(message) from mine
+
+
+def under_torchrun() -> bool:
+    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR"))
+
+
+def pick_device(kind: str, index: int = 0) -> torch.device:
+    gpus = 0 if kind == "cpu" else torch.cuda.device_count()
+    if kind != "cuda" and gpus == 0:
+        return torch.device("cpu")
+    if index >= gpus:
+        raise UserError(
+            f"launch.nproc asks for GPU number {index + 1}, but {gpus} are visible.\n"
+            "Lower launch.nproc, or set launch.device=cpu."
+        )
+    return torch.device("cuda", index)
+
+
+def torchrun_store() -> dist.Store:
+    """torchrun's key-value store, which outlives a restart of the ranks."""
+    store, _, _ = next(dist.rendezvous("env://"))
+    return store
+
+
+def join(device_kind: str, store: dist.Store | None) -> Ranks:
+    """Joins the ranks that torchrun started or, with no store, is the only one."""
+    local_rank = 0 if store is None else int(os.environ["LOCAL_RANK"])
+    device = pick_device(device_kind, local_rank)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if store is None:
+        return Ranks(device=device)
+    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+    host_group: Any = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return Ranks(rank, world_size, local_rank, local_size, device, host_group)

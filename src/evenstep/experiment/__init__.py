@@ -1,0 +1,1 @@
+"""From a job to a trained model: the wiring, the preflight checks, resume and fork."""

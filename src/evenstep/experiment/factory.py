@@ -1,0 +1,161 @@
+"""Makes the object that each config group names. `wiring.py` puts them together."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from evenstep.augment import Augment
+from evenstep.clock import Plan
+from evenstep.clock.lr import Curve
+from evenstep.config.instantiate import config_errors, instantiate, target_of
+from evenstep.config.job import FACT, Job
+from evenstep.config.settings import read_settings
+from evenstep.config.trees import Config, KeyPath, dotted, map_texts
+from evenstep.distributed.ranks import Ranks
+from evenstep.errors import UserError
+from evenstep.interfaces import check_interface, with_defaults
+from evenstep.loaders import Feed, Loader
+from evenstep.loaders.base import Loaded
+from evenstep.rng import seed_globals
+from evenstep.samplers.slicing import Slicing
+from evenstep.samplers.stream import ENDLESS, one_pass
+from evenstep.sources.facts import find_fact
+from evenstep.sources.labels import classes_of, targets_of
+from evenstep.sources.parts import parts_of
+from evenstep.sources.splits import Splits, choose_splits, is_iterable, length_of
+from evenstep.training import Task
+from evenstep.training.pipeline import Pipeline, build_pipeline, check_sampler_for_iterable
+from evenstep.training.validation import Validation
+
+
+class Factory:
+    """Each call makes a new object. Only the splits are kept, since `${data:...}` asks them."""
+
+    def __init__(self, job: Job, ranks: Ranks, world_size: int | None = None) -> None:
+        """With `world_size`, one process works out what that many ranks would do."""
+        self.job, self.ranks, self.settings = job, ranks, read_settings(job)
+        self.world_size = world_size or ranks.world_size
+        self.facts = dict(job.facts)
+        self.loaders: list[Loader] = []  # all that were made
+
+    def close(self) -> None:
+        for loader in self.loaders:
+            loader.close()
+
+    def dataset(self, split: str) -> Any:
+        # One seed for all splits, so that a random split made inside each of them agrees.
+        seed_globals(self.settings.dataset.split_seed, "dataset", 0)
+        return instantiate(getattr(self.settings.dataset, split), f"dataset.{split}")
+
+    @cached_property
+    def splits(self) -> Splits:
+        return choose_splits(self.dataset, self.settings.dataset)
+
+    def plan(self, dataset_size: int | None) -> Plan:
+        return self.settings.schedule.resolve(self.settings.batch_size, dataset_size)
+
+    def lr_curve(self, plan: Plan) -> Curve:
+        return self._instantiate("lr", plan=lambda: plan)
+
+    def augment(self, plan: Plan) -> Augment:
+        augment = self._instantiate("augment", plan=lambda: plan)
+        if not isinstance(augment, Augment):
+            raise UserError(
+                f"augment made a {type(augment).__name__}, which is not an Augment of evenstep.\n"
+                "List torchvision's transforms under augment.train, with augment=transforms."
+            )
+        for base in type(augment).__mro__:
+            if base.__module__.startswith("evenstep."):
+                check_interface(augment, base, "augmentation")
+        return augment
+
+    def pipeline(self, dataset: Any, plan: Plan, augment: Augment) -> Pipeline:
+        settings = self.settings
+        if is_iterable(dataset):
+            check_sampler_for_iterable(target_of(settings.sampler, "sampler"))
+
+        def make_sampler() -> Any:
+            return self._instantiate(
+                "sampler",
+                dataset=lambda: dataset,
+                data_source=lambda: dataset,
+                dataset_size=lambda: length_of(dataset) or 1,
+                targets=lambda: targets_of(dataset),
+                classes=lambda: classes_of(dataset),
+                parts=lambda: parts_of(dataset),
+                seed=lambda: settings.seed,
+                batch_size=lambda: settings.batch_size,
+                records_per_epoch=lambda: plan.ruler.records_per_epoch,
+            )
+
+        feed = self._feed(dataset, augment, training=True)
+        slicing = Slicing(self.world_size, settings.micro_batch_size)
+        return build_pipeline(feed, plan, make_sampler, self.loader, slicing, self.ranks.rank)
+
+    def loader(self, feed: Feed) -> Loader:
+        local_ranks = self.ranks.local_size if self.ranks.world_size > 1 else self.world_size
+        made = self._instantiate("loader", feed=lambda: feed, local_ranks=lambda: local_ranks)
+        self.loaders.append(with_defaults(made, Loader, "loader"))
+        return self.loaders[-1]
+
+    def model(self) -> nn.Module:
+        if not isinstance(model := self._instantiate_seeded("model"), nn.Module):
+            raise UserError(f"model made a {type(model).__name__}, which is not a torch.nn.Module.")
+        return model
+
+    def task(self) -> Task:
+        return with_defaults(self._instantiate_seeded("task"), Task, "task")
+
+    def optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        make = instantiate({**self.settings.optimizer, "_partial_": True}, "optimizer")
+        with config_errors("optimizer"):
+            return make(groups)
+
+    def validation(self, dataset: Any, split: str, augment: Augment, task: Task) -> Validation:
+        settings, ranks = self.settings, self.ranks
+        loader = self.loader(self._feed(dataset, augment, training=False))
+        size = ENDLESS if is_iterable(dataset) else len(dataset)
+        share = -(-settings.batch_size // self.world_size)
+        batch_size = settings.val_batch_size or settings.micro_batch_size or share
+
+        def batches() -> Iterator[Loaded]:
+            return loader.batches(one_pass(size, batch_size, ranks.rank, ranks.world_size))
+
+        return Validation(batches, task, settings, ranks, split)
+
+    def with_facts(self, tree: Config) -> Config:
+        """Replaces each `${data:name}` with what the training set says."""
+
+        def fill(text: str, path: KeyPath) -> Any:
+            for name in FACT.findall(text):
+                if name not in self.facts:
+                    self.facts[name] = find_fact(name, self.splits, dotted(path))
+            if whole := FACT.fullmatch(text):
+                return self.facts[whole[1]]
+            return FACT.sub(lambda found: str(self.facts[found[1]]), text)
+
+        return map_texts(tree, fill)
+
+    def _feed(self, dataset: Any, augment: Augment, training: bool) -> Feed:
+        settings, collate = self.settings, None
+        if (node := settings.dataset.collate) is not None:
+            # A function is the collate_fn itself. A class makes one.
+            is_function = not isinstance(target_of(node, "dataset.collate"), type)
+            collate = instantiate({"_partial_": is_function, **node}, "dataset.collate")
+        sizes = settings.batch_size, settings.val_batch_size or 0, settings.micro_batch_size or 0
+        device = self.ranks.device
+        return Feed(dataset, settings.seed, augment, collate, training, device, None, max(sizes))
+
+    def _node(self, group: str) -> Config:
+        return self.with_facts({group: getattr(self.settings, group)})[group]
+
+    def _instantiate(self, group: str, **offers: Callable[[], Any]) -> Any:
+        return instantiate(self._node(group), group, offers)
+
+    def _instantiate_seeded(self, group: str) -> Any:
+        node = self._node(group)  # before seeding, since finding a fact may draw
+        seed_globals(self.settings.seed, group, 0, self.ranks.device)
+        return instantiate(node, group)

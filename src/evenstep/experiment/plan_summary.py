@@ -1,0 +1,90 @@
+"""The plan as `plan.json` holds it, with its notes and warnings."""
+
+from typing import Any
+
+from torch import nn
+
+from evenstep.clock.plan import Event
+from evenstep.experiment.plan_text import plan_text
+from evenstep.experiment.preflight import BATCH_NORMS
+from evenstep.experiment.wiring import Experiment
+from evenstep.sources.labels import classes_of
+from evenstep.sources.splits import is_iterable, length_of
+
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+
+
+def summarize(experiment: Experiment) -> dict[str, Any]:
+    plan, splits, settings = experiment.plan, experiment.splits, experiment.settings
+    stream, loader = experiment.pipeline.stream, experiment.pipeline.loader
+    ruler, size = plan.ruler, length_of(splits.train)
+    micro_batches = stream.slicing.sizes(ruler.batch_sizes[0])
+    warmup_steps = getattr(experiment.lr_curve, "warmup_steps", None)  # a curve is any callable
+    summary = {
+        "schedule": settings.schedule.kind,
+        "length": settings.schedule.length,
+        "total_steps": plan.total_steps,
+        "total_records": ruler.records_after(plan.total_steps),
+        "batch_size": ruler.batch_size,
+        "records_per_epoch": ruler.records_per_epoch,
+        "last_batch": ruler.last_batch,
+        "epochs": ruler.epoch_after(plan.total_steps),
+        "world_size": experiment.factory.world_size,
+        "device": experiment.factory.ranks.device.type,
+        "micro_batches": micro_batches,
+        "dataset_size": size,
+        "val_size": None if splits.val is None else length_of(splits.val),
+        "classes": classes_of(splits.train),
+        "sampler": settings.sampler["_target_"].rpartition(".")[2],
+        "passes": size and plan.end_position / size,
+        "passes_by_part": stream.sampler.passes(plan.end_position) or None,
+        "loader": loader.description,
+        "model": type(experiment.model).__name__,
+        "parameters": sum(parameter.numel() for parameter in experiment.model.parameters()),
+        "validate": None if splits.val is None else _event(plan.validation),
+        "checkpoint": _event(plan.checkpoint, settings.schedule.checkpoint_every),
+        "log": _event(plan.log),
+        "warmup_steps": warmup_steps,
+        "notes": [*splits.notes, *stream.sampler.notes(), *loader.notes(), *_notes(experiment)],
+        "warnings": _warnings(experiment, micro_batches, warmup_steps or 0),
+    }
+    return summary | {"text": plan_text(summary, settings.optimizer["lr"])}
+
+
+def _event(event: Event, written: str | None = None) -> dict[str, Any]:
+    every = written or (event.every.text if event.every else "never")
+    return {"every": every, "first_steps": event.first_steps(4)}
+
+
+def _notes(experiment: Experiment) -> list[str]:
+    modules, found = list(experiment.model.modules()), []
+    if any(isinstance(each, BATCH_NORMS) for each in modules):
+        found.append("BatchNorm")
+    if any(isinstance(each, _DROPOUTS) and each.p > 0 for each in modules):
+        found.append("dropout")
+    if not found or experiment.factory.world_size == 1 or experiment.settings.micro_batch_size:
+        return []
+    return [
+        f"With {' and '.join(found)}, the weights depend on the number of ranks. "
+        "Set micro_batch_size to remove that."
+    ]
+
+
+def _warnings(experiment: Experiment, micro_batches: list[list[int]], warmup: int) -> list[str]:
+    plan, settings, pipeline = experiment.plan, experiment.settings, experiment.pipeline
+    found = []
+    if not is_iterable(experiment.splits.train):
+        found += pipeline.stream.sampler.warnings(plan.end_position)
+    if idle := micro_batches.count([]):
+        found.append(f"{idle} rank(s) get no micro-batch and stay idle. Lower micro_batch_size.")
+    mixes = pipeline.feed.augment.mixes_records or experiment.task.mixes_records
+    if mixes and settings.micro_batch_size is None:
+        found.append(
+            "Records are mixed or mined within a micro-batch, so the run depends on the number "
+            "of ranks. Set micro_batch_size."
+        )
+    if warmup > plan.total_steps:
+        found.append("lr.warmup is longer than the run, which never reaches optimizer.lr.")
+    if settings.best.patience is not None and experiment.splits.val is None:
+        found.append("best.patience has no effect without validation data.")
+    return found

@@ -1,0 +1,46 @@
+"""The plan as the head of a run prints it."""
+
+from typing import Any
+
+
+def plan_text(plan: dict[str, Any], peak_lr: float) -> str:
+    def count(number: int | None) -> str:
+        return "an unknown number of" if number is None else f"{number:,}"
+
+    def event(event: dict[str, Any]) -> str:
+        *first, fourth = event["first_steps"]
+        steps = [*map(count, first), "..."] if fourth < total else list(map(count, first))
+        every = "at the end" if event["every"] == "never" else f"every {event['every']}"
+        return f"{every}: step {', '.join([*steps, count(total)])}"
+
+    total, epoch = plan["total_steps"], plan["records_per_epoch"]
+    data = f"{count(plan['dataset_size'])} training records"
+    data += f", {count(plan['val_size'])} for validation" if plan["validate"] else ""
+    data += f", {len(plan['classes']):,} classes" if plan["classes"] else ""
+    passes = plan["passes_by_part"] or ({"the data": plan["passes"]} if plan["passes"] else {})
+    shares = dict.fromkeys(map(_share, plan["micro_batches"]))
+    warmup = f", after {plan['warmup_steps']:,} warm-up step(s)" if plan["warmup_steps"] else ""
+    rows = {
+        "data": data,
+        "sampler": ", ".join(
+            [plan["sampler"], *(f"{n:,.2f} passes over {name}" for name, n in passes.items())]
+        ),
+        "loader": plan["loader"],
+        "model": f"{plan['model']}, {plan['parameters']:,} parameters",
+        "epoch": f"{epoch:,} records ({plan['schedule']}, last_batch={plan['last_batch']})"
+        if epoch
+        else "none (by_batches)",
+        "length": f"{plan['length']}: {total:,} steps, {plan['total_records']:,} records",
+        "batch": f"{plan['batch_size']:,} records: {' or '.join(shares)} per rank, "
+        f"on {plan['world_size']} {plan['device']} rank(s)",
+        "lr": f"peaks at {peak_lr:g}{warmup}",
+        **{name: event(plan[name]) for name in ("validate", "checkpoint", "log") if plan[name]},
+    }
+    lines = ["Plan", *(f"  {name:<11}{text}" for name, text in rows.items())]
+    lines += [f"Note: {note}" for note in plan["notes"]]
+    return "\n".join(lines + [f"Warning: {warning}" for warning in plan["warnings"]])
+
+
+def _share(micro_batches: list[int]) -> str:
+    several = f" (in {len(micro_batches)} micro-batches)" if len(micro_batches) > 1 else ""
+    return f"{sum(micro_batches):,}{several}"

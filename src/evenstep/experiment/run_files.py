@@ -1,0 +1,45 @@
+"""What rank 0 writes and prints when an attempt starts."""
+
+import uuid
+from pathlib import Path
+from typing import Any
+
+from evenstep.config.check import build_loggers
+from evenstep.experiment.resume import ResumeState
+from evenstep.experiment.wiring import Experiment
+from evenstep.tracking import RunInfo
+from evenstep.tracking.picture import draw_batch
+from evenstep.tracking.provenance import record_code
+from evenstep.tracking.run_folder import RunFolder
+from evenstep.training.run import Run
+
+_ATTEMPTS = "sittings"  # the key under which `run.json` stores the attempts
+
+
+def start_tracking(
+    experiment: Experiment, run: Run, folder: RunFolder, plan: dict[str, Any], resume: ResumeState
+) -> None:
+    job, info, resumed = experiment.factory.job, run.tracker.console.info, bool(resume.checkpoint)
+    if folder.read("summary").get("status") == "finished" and resume.last_step is not None:
+        run.checkpoints.preserve_last(f"finished-step-{resume.last_step}.pt")
+    run.checkpoints.remove_partial_files()
+
+    metadata = {"id": uuid.uuid4().hex[:12], "parent": None, _ATTEMPTS: [], **resume.metadata}
+    number = len(metadata[_ATTEMPTS]) + 1
+    code = record_code(folder.path, f"-{number}" if number > 1 else "")
+    metadata[_ATTEMPTS].append({"step": run.step, "world_size": run.ranks.world_size, **code})
+    folder.write("summary", run.tracker.summary("running", run.step, run.best.summary()))
+    folder.write("run", metadata | job.metadata() | {"facts": experiment.factory.facts})
+    folder.write_config(experiment.config)
+    folder.write("plan", plan)
+
+    info("\n".join([plan["text"], *(f"Note: {note}" for note in resume.notes)]))
+    info(f"Resuming {folder} at step {run.step}" if resumed else f"Writing to {folder}")
+    group, has_epochs = job.sweep and Path(job.sweep).name, plan["records_per_epoch"] is not None
+    run_info = RunInfo(
+        folder, metadata["id"], job.name, group, experiment.config, run.step, has_epochs, info
+    )
+    run.tracker.start(run_info, build_loggers(experiment.settings), resumed)
+    if not folder.picture.exists():
+        augment = experiment.pipeline.feed.augment
+        run.batches.on_first = lambda batch: draw_batch(batch, augment, folder.picture)

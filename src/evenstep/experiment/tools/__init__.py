@@ -1,0 +1,1 @@
+"""What `show`, `check`, `profile` and `eval` do. None of them trains."""

@@ -1,0 +1,137 @@
+"""Runs a job: in this process, or on ranks that torchrun's launcher starts."""
+
+import json
+import logging
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from evenstep.config.job import Job, Outcome
+from evenstep.config.settings import LaunchConfig, read_settings
+from evenstep.distributed.ranks import join, pick_device
+from evenstep.environment import environment
+from evenstep.experiment.attempt import run_attempt
+from evenstep.launch.failures import report
+from evenstep.loaders.feed import usable_cores
+from evenstep.signals import STOP_SIGNALS, handling, quit_now
+from evenstep.tracking.run_folder import RunFolder
+
+_NOT_STARTED = "Stopped before training began."
+_SECONDS_BEFORE_SIGKILL = 5  # for the ranks that outlive a failed one
+
+
+class _StoppedEarly(BaseException):
+    pass
+
+
+def run_job(job: Job) -> Outcome:
+    """Reports an error rather than raising it."""
+    try:
+        launch = read_settings(job).launch
+        pick_device(launch.device, launch.ranks - 1)
+        if launch.ranks > 1 or launch.max_restarts:
+            return _Launcher(job, launch).run()
+        with handling(STOP_SIGNALS, _stop_early):
+            return run_attempt(job, join(launch.device, None))
+    except _StoppedEarly:
+        print(_NOT_STARTED)
+        return Outcome("interrupted")
+    except Exception as error:
+        return Outcome("failed", error=report(error))
+
+
+def _stop_early(_number: int, _frame: Any) -> None:
+    raise _StoppedEarly
+
+
+class _Launcher:
+    """It shares a folder with the ranks: it writes `job.json` and `stop`, they `outcome.json`."""
+
+    def __init__(self, job: Job, launch: LaunchConfig) -> None:
+        self.job, self.launch = job, launch
+        self.exchange = Path(tempfile.mkdtemp(prefix="evenstep-"))
+        self.interrupted = False
+        self.error: BaseException | None = None
+
+    def run(self) -> Outcome:
+        threads = os.environ.get("OMP_NUM_THREADS", max(1, usable_cores() // self.launch.ranks))
+        variables = {"OMP_NUM_THREADS": str(threads), "TORCH_CPP_LOG_LEVEL": "ERROR"}
+        variables["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(_SECONDS_BEFORE_SIGKILL)
+        try:
+            message = {"job": asdict(self.job), "path": sys.path, "launcher": os.getpid()}
+            (self.exchange / "job.json").write_text(json.dumps(message))
+            # In a thread, torchrun installs no signal handlers. They would kill the ranks unsaved.
+            agent = threading.Thread(target=self._start_ranks, daemon=True)
+            with environment(variables), handling(STOP_SIGNALS, self._on_signal):
+                agent.start()
+                while agent.is_alive():
+                    agent.join(0.1)
+            return self._outcome()
+        finally:
+            shutil.rmtree(self.exchange, ignore_errors=True)
+
+    def _start_ranks(self) -> None:
+        from torch.distributed import launcher
+
+        logging.disable(logging.ERROR)  # the ranks say what went wrong, and more briefly
+        config = launcher.LaunchConfig(
+            min_nodes=1,
+            max_nodes=1,
+            nproc_per_node=self.launch.ranks,
+            run_id=self.exchange.name,
+            rdzv_backend="c10d",
+            rdzv_endpoint="127.0.0.1:0",
+            local_addr="127.0.0.1",
+            max_restarts=self.launch.max_restarts,
+            logs_specs=self._logs(),
+        )
+        try:
+            rank = ("-m", "evenstep.launch.rank", str(self.exchange))
+            launcher.elastic_launch(config, sys.executable)(*rank)
+        except Exception as error:
+            self.error = error
+        finally:
+            logging.disable(logging.NOTSET)
+
+    def _logs(self) -> Any:
+        from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+
+        return DefaultLogsSpecs(log_dir=str(self.exchange / "logs"))
+
+    def _on_signal(self, number: int, _frame: Any) -> None:
+        if number == signal.SIGINT and self.interrupted:
+            shutil.rmtree(self.exchange, ignore_errors=True)  # which tells the ranks to quit too
+            quit_now()
+        self.interrupted |= number == signal.SIGINT
+        (self.exchange / "stop").touch()
+
+    def _outcome(self) -> Outcome:
+        if (reported := self.exchange / "outcome.json").exists():
+            return Outcome(**json.loads(reported.read_text()))
+        deaths = getattr(self.error, "failures", {})
+        signals = {-death.exitcode: rank for rank, death in deaths.items() if death.exitcode < 0}
+        if (raised := self.exchange / "error").exists():
+            error = raised.read_text()
+        elif (self.exchange / "stop").exists() or (signals and signals.keys() <= {*STOP_SIGNALS}):
+            print(_NOT_STARTED)
+            return Outcome("interrupted")
+        elif signals:
+            number = min(signals, key=lambda number: number in STOP_SIGNALS)
+            error = (
+                f"rank {signals[number]} was killed by {signal.Signals(number).name}.\n"
+                "If memory ran out, set a smaller micro_batch_size. With launch.max_restarts, a "
+                "run resumes from its checkpoint."
+            )
+            print(f"Error: {error}", file=sys.stderr)
+        else:
+            error = report(
+                self.error or RuntimeError("the ranks exited without reporting a result")
+            )
+        RunFolder(Path(self.job.folder)).mark_failed(error)
+        return Outcome("failed", error=error)

@@ -1,0 +1,1 @@
+"""Projects made from this template."""

@@ -1,0 +1,24 @@
+"""Prints the tables of a run or a sweep, and writes `report.csv` and `report.html`."""
+
+from pathlib import Path
+
+from evenstep.errors import UserError
+from evenstep.reports.comparison import Comparison
+from evenstep.reports.page import write_page
+from evenstep.reports.tables import aligned, printable, write_csv
+
+
+def write_report(folder: Path) -> None:
+    comparison = Comparison(folder)
+    print(aligned(*comparison.runs()))
+    if repeats := comparison.repeats():
+        print(f"\n{comparison.metric} over seeds and folds\n{aligned(*repeats)}")
+    for failure in comparison.failures():
+        print(f"Failed: {printable(failure)}")
+    write_csv(folder / "report.csv", *comparison.runs())
+    try:
+        print(
+            f"\nThe curves are in {write_page(comparison)}, and the table in report.csv beside it."
+        )
+    except OSError as error:
+        raise UserError(f"{folder / 'report.html'} cannot be written: {error.strerror}.") from error

@@ -1,0 +1,1 @@
+"""Readers of file formats. `evenstep.sources` exports the public ones."""

@@ -1,0 +1,22 @@
+"""Imported once by the process that a sweep's jobs fork from, so that jobs start fast."""
+
+import gc
+import os
+
+import numpy as np
+import torch
+
+import evenstep.sweeps.slots  # noqa: F401
+from evenstep.loaders.kernel import gather
+
+# Nothing here may start CUDA, or no forked job could use it. With this, `is_available` does not.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+
+# The first optimizer imports torch's compiler, which takes seconds.
+torch.optim.SGD([torch.nn.Parameter(torch.empty(0))])
+
+# So does numba, when it first runs a kernel.
+_image, _zeros = np.zeros((1, 1, 1, 1), np.uint8), np.zeros((1, 3), np.int64)
+gather(_image, _zeros[0], _zeros, np.zeros((2, 1), np.float32), _image.astype(np.float32))
+
+gc.freeze()  # or each job's collector would walk, and so copy, all that is imported

@@ -1,0 +1,169 @@
+"""`search=optuna`: a sweep in which Optuna picks each job's values."""
+
+import shutil
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from evenstep.config.compose import compose
+from evenstep.config.identity import NOT_IN_A_SEARCH
+from evenstep.config.instantiate import target_of
+from evenstep.config.job import EXIT_STATUS, Job, Outcome
+from evenstep.config.request import Request, key_of
+from evenstep.config.settings import Settings
+from evenstep.config.sweep_syntax import Interval, swept_values
+from evenstep.errors import UserError, missing_extra
+from evenstep.rng import derive_one
+from evenstep.sweeps.jobs import check_all, finish_sweep
+from evenstep.sweeps.slots import Slots, record_failure
+from evenstep.tracking.run_folder import RunFolder
+from evenstep.training import Task
+from evenstep.training.best import metric_and_mode
+
+try:
+    import optuna
+except ImportError as error:
+    raise missing_extra("search=optuna", "optuna") from error
+
+
+def run_search(request: Request, settings: Settings) -> int:
+    if request.without("hydra/launcher") != request:
+        raise UserError("search= runs its trials on this machine. Leave hydra/launcher out.")
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    # Trials are composed as they come, so from a copy that later edits cannot reach.
+    with tempfile.TemporaryDirectory() as scratch:
+        copies = [Path(scratch, str(number)) for number, _ in enumerate(request.folders)]
+        for folder, copy in zip(request.folders, copies, strict=True):
+            _copy_configs(folder, copy)
+        return _Search(replace(request, folders=copies), settings).run()
+
+
+class _Search:
+    def __init__(self, request: Request, settings: Settings) -> None:
+        assert settings.search is not None
+        self.settings = settings
+        self.trials, self.seed = settings.search.trials, settings.search.seed
+        swept = [each for each in request.overrides if key_of(each) in request.varied]
+        fixed = [each for each in request.overrides if each not in swept]
+        given = set(map(key_of, fixed))
+        swept = swept or [f"{k}={v}" for k, v in settings.search.space.items() if k not in given]
+        if not swept:
+            raise UserError("search.space is empty. Add a range: 'optimizer.lr=interval(0.01,0.5)'")
+        self.space = {each.partition("=")[0]: _distribution(each) for each in swept}
+        self.request = replace(request, overrides=fixed, varied=list(map(key_of, swept)))
+        self.open_trials: dict[str, list[int]] = {}  # by folder: a search may pick values twice
+
+    def run(self) -> int:
+        lowest = {
+            key: getattr(d, "choices", [getattr(d, "low", 0)])[0] for key, d in self.space.items()
+        }
+        check_all([sample := self._job(lowest)])
+        folder = Path(str(sample.sweep))
+        with RunFolder(folder).locked():
+            self.study = self._open_study(folder, sample)
+            unfinished = [t for t in self.study.trials if not t.state.is_finished()]
+            left = self.trials - len(self.study.trials)
+            print(f"{self.trials} trial(s) in {RunFolder(folder)}", flush=True)
+            with Slots([sample], max(1, len(unfinished) + left)) as slots:
+                for trial in [*unfinished, *[None] * left]:
+                    while not slots.has_room_for(sample):
+                        self._tell(*slots.wait())
+                    if not slots.stopped:
+                        self._start(trial or self._ask(), slots)
+                while slots.busy:
+                    self._tell(*slots.wait())
+            return self._finish(folder)
+
+    def _open_study(self, folder: Path, sample: Job) -> Any:
+        with sample.in_workdir():
+            task = target_of(self.settings.task, "task")
+        own_metric = getattr(task, "best_metric", Task.best_metric)
+        _, mode = metric_and_mode(self.settings.best, own_metric, getattr(task, "best_mode", None))
+        file = optuna.storages.journal.JournalFileBackend(str(folder / "study.log"))
+        study = optuna.create_study(
+            storage=optuna.storages.JournalStorage(file),
+            study_name="evenstep",
+            direction=f"{mode}imize",
+            load_if_exists=True,
+        )
+        own = self.request.without(*NOT_IN_A_SEARCH).overrides
+        definition = [*sorted(own), *(f"{key} in {each}" for key, each in self.space.items())]
+        if (stored := study.user_attrs.get("definition", definition)) != definition:
+            raise UserError(
+                f"{folder} holds another search: {'; '.join(stored)}\nUse another hydra.sweep.dir."
+            )
+        study.set_user_attr("definition", definition)
+        study.set_user_attr("format", 1)
+        return study
+
+    def _ask(self) -> Any:
+        # A sampler for each trial, so that a resumed search does not repeat its first draws.
+        seed = derive_one(self.seed, len(self.study.trials)) % 2**32
+        self.study.sampler = optuna.samplers.TPESampler(seed=seed)
+        return self.study.ask(self.space)
+
+    def _start(self, trial: Any, slots: Slots) -> None:
+        if trial.params.keys() != self.space.keys():  # killed while it was being asked for
+            self.study.tell(trial.number, state=optuna.trial.TrialState.FAIL)
+            return
+        job = self._job(trial.params)
+        self.open_trials.setdefault(job.folder, []).append(trial.number)
+        if len(self.open_trials[job.folder]) > 1:
+            return
+        try:
+            check_all([job])
+        except UserError as error:
+            cause = str(error).splitlines()[0]
+            print(f"Trial {trial.number} failed {cause}", flush=True)
+            record_failure(job, outcome := Outcome("failed", error=cause))
+            self._tell(job, outcome)
+            return
+        while not slots.has_room_for(job):
+            self._tell(*slots.wait())
+        slots.start(job)
+
+    def _tell(self, job: Job, outcome: Outcome) -> None:
+        for number in self.open_trials.pop(job.folder):
+            if outcome.status == "finished" and outcome.objective is not None:
+                self.study.tell(number, outcome.objective)
+            elif outcome.status != "interrupted":
+                self.study.tell(number, state=optuna.trial.TrialState.FAIL)
+
+    def _job(self, values: dict[str, Any]) -> Job:
+        return compose(self.request.plus(*_overrides(values)))[0]
+
+    def _finish(self, folder: Path) -> int:
+        ended = [trial for trial in self.study.trials if trial.state.is_finished()]
+        # A search is meant to try values that fail, so they count as done.
+        status = finish_sweep(folder, self.request, ["finished"] * len(ended), self.trials)
+        if not any(trial.value is not None for trial in ended):
+            return status or EXIT_STATUS["failed"]
+        best = self.study.best_trial
+        print(f"Best trial: {best.value:.4f} with {' '.join(_overrides(best.params))}")
+        return status
+
+
+def _overrides(values: dict[str, Any]) -> list[str]:
+    return [f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v}" for k, v in values.items()]
+
+
+def _distribution(text: str) -> Any:
+    values, kinds = swept_values(text), optuna.distributions
+    if isinstance(values, range):
+        return kinds.IntDistribution(min(values), max(values), step=abs(values.step))
+    if not isinstance(values, Interval):
+        return kinds.CategoricalDistribution(values)
+    is_whole = isinstance(values.low, int) and isinstance(values.high, int)
+    kind: Any = kinds.IntDistribution if is_whole else kinds.FloatDistribution
+    try:
+        return kind(values.low, values.high, log=values.is_log)
+    except ValueError as error:
+        raise UserError(f"{text} is not a range that can be searched: {error}") from error
+
+
+def _copy_configs(folder: Path, copy: Path) -> None:
+    copy.mkdir()
+    for path in (path for depth in ("", "*/", "*/*/") for path in folder.glob(f"{depth}*.yaml")):
+        (target := copy / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, target)

@@ -1,0 +1,68 @@
+"""Gradient accumulation that gives the same gradient however a step's batch was cut.
+
+The goal is the gradient of L / W, where L is the loss summed over the whole step and W its summed
+weight. Each backward pass is of one micro-batch's summed loss times R / B, for R ranks and B
+records in the step. Gradients add up over a rank's micro-batches, and DDP then takes the mean over
+the ranks, which cancels R. That leaves the gradient of L / B, whatever the cut. Usually W is B,
+and nothing is left to do. If the task weighs in something else, such as tokens, W is known only
+after the last forward pass, so `correct_for_weight` then multiplies by B / W. Scaling by 1 / B
+first keeps fp16 gradients in range.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from evenstep.distributed.parallel import Number, Parallel
+from evenstep.distributed.ranks import Ranks
+from evenstep.loaders.base import Loaded
+from evenstep.rng import seed_globals
+from evenstep.training.step_config import HALF_TYPES, StepConfig
+
+
+@dataclass(frozen=True)
+class Accumulator:
+    parallel: Parallel
+    scaler: torch.amp.GradScaler
+    config: StepConfig
+    ranks: Ranks
+
+    def backward(
+        self, micro_batches: Iterator[Loaded], count: int, records: int
+    ) -> tuple[Number, Number]:
+        """Runs this rank's `count` micro-batches, and returns L and W over all ranks."""
+        device, scale = self.ranks.device, self.ranks.world_size / records
+        loss_sum: Any = None
+        weight_sum: Number = 0
+        # A rank without a micro-batch still takes one empty pass, since the others wait for it.
+        for remaining in range(max(count, 1), 0, -1):
+            batches = []
+            if count:
+                micro_batch, batch = next(micro_batches)
+                seed_globals(self.config.seed, "forward", micro_batch.positions.start, device)
+                batches = [batch]
+            with self.parallel.gradient_sync(remaining == 1):
+                with self.config.autocast(device):
+                    loss, weight = self.parallel.forward(batches)
+                if loss.dtype in HALF_TYPES.values():
+                    loss = loss.float()
+                loss_sum = loss.detach() if loss_sum is None else loss_sum + loss.detach()
+                weight_sum = weight_sum + weight
+                if remaining == 1:  # the all-reduce overlaps the backward pass
+                    wait_for_sums = self.parallel.start_sum(loss_sum, weight_sum)
+                self.scaler.scale(loss).backward(torch.full_like(loss, scale))
+        return wait_for_sums()
+
+
+def correct_for_weight(parameters: list[nn.Parameter], weight: Number, records: int) -> None:
+    """Turns the gradient of L / B into that of L / W."""
+    on_device = isinstance(weight, torch.Tensor) and not weight.is_cpu  # comparing it would wait
+    if on_device or weight != records:
+        weight = torch.as_tensor(weight)
+        correction = torch.where(weight > 0, records / weight, 0.0)
+        for parameter in parameters:
+            if parameter.grad is not None:
+                parameter.grad.mul_(correction)

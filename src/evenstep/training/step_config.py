@@ -1,0 +1,37 @@
+"""The config's top-level keys that shape one optimizer step."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+
+from evenstep.errors import UserError
+from evenstep.training.param_groups import ParamGroups
+
+HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_NO_CONTEXT = nullcontext()
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepConfig:
+    seed: int = 0
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    compile: bool = False
+    clip_grad_norm: float | None = None
+    ema_decay: float | None = None
+    find_unused_parameters: bool = False
+    param_groups: ParamGroups = field(default_factory=ParamGroups)
+
+    def __post_init__(self) -> None:
+        if self.clip_grad_norm is not None and not self.clip_grad_norm > 0:
+            raise UserError(
+                f"clip_grad_norm={self.clip_grad_norm}, but it must be above 0 or null."
+            )
+        if self.ema_decay is not None and not 0 < self.ema_decay < 1:
+            raise UserError(f"ema_decay={self.ema_decay}, but it must be between 0 and 1, or null.")
+
+    def autocast(self, device: torch.device) -> AbstractContextManager[Any]:
+        if self.precision == "fp32":
+            return _NO_CONTEXT
+        return torch.autocast(device.type, HALF_TYPES[self.precision])

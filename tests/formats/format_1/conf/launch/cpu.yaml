@@ -1,0 +1,2 @@
+# Stays on the CPU although there are GPUs.
+device: cpu

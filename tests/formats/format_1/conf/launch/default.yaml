@@ -1,0 +1,2 @@
+# A rank for every visible GPU, or one on the CPU.
+{}

@@ -1,0 +1,2 @@
+# Only the run folder's files, which are always written.
+{}

@@ -1,0 +1,3 @@
+# The peak rate throughout. A run can be made longer without a change to it.
+_target_: evenstep.clock.Constant
+warmup: null

@@ -1,0 +1,5 @@
+# AdamW: for transformers and for fine-tuning.
+_target_: torch.optim.AdamW
+lr: 1e-3  # the peak; the `lr` group gives the shape
+betas: [0.9, 0.999]
+weight_decay: 0.01

@@ -1,0 +1,2 @@
+# Metric learning: anchor, positive, negative, and again.
+_target_: evenstep.samplers.Triplet

@@ -1,0 +1,7 @@
+# With --multirun: Optuna picks each job's values. Needs the `optuna` extra.
+trials: 20
+seed: 0
+space:  # in Hydra's sweep grammar; sweeps on the command line take its place
+  optimizer.lr: tag(log, interval(0.01, 0.5))
+  optimizer.weight_decay: tag(log, interval(1e-5, 1e-2))
+  batch_size: choice(24, 48, 96)
