@@ -102,7 +102,7 @@ def test_ranges_become_a_grid_or_a_search(cli, imported):
         ("searcher: {max_length: {epochs: -1}}", "searcher.max_length.epochs"),
         ("hyperparameters: {global_batch_size: big}", "global_batch_size"),
         ("searcher: [", "not valid YAML"),
-        ("just: something", "no Determined experiment config"),
+        ("just: something", "not a Determined experiment config"),
     ],
 )
 def test_a_broken_config_is_refused_by_its_key(refused, text, said):
