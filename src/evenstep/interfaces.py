@@ -5,6 +5,7 @@ value is the default. A user's class needs no base class.
 """
 
 import difflib
+import dis
 import inspect
 import types
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from evenstep.errors import UserError
 P = TypeVar("P")
 
 # `evalute` and `metric` are this close to a member. `evaluator` and `loss_fn` are not.
-_TYPO_SIMILARITY = 0.85
+_TYPO_SIMILARITY = 0.83
 _LIBRARIES = ("builtins", "typing", "abc", "torch", "evenstep")
 
 
@@ -48,10 +49,10 @@ def check_interface(instance: object, protocol: type, key: str) -> None:
     owner = f"the {key} {type(instance).__name__}"
     members = {name: each for name, each in vars(protocol).items() if not name.startswith("_")}
     absent = [name for name in members if not overrides(instance, protocol, name)]
-    for name in _unused_names(type(instance)):
-        if name not in members and (
-            meant := difflib.get_close_matches(name, absent, 1, _TYPO_SIMILARITY)
-        ):
+    for name, value in _unused_members(instance).items():
+        alike = [each for each in absent if callable(members[each]) == callable(value)]
+        meant = difflib.get_close_matches(name, alike, 1, _TYPO_SIMILARITY)
+        if meant and name not in members:
             raise UserError(
                 f"{owner} defines {name}, which evenstep never uses. Did you mean {meant[0]}?\n"
                 f"Rename it to {meant[0]} or, if it is a helper of your own, to _{name}."
@@ -61,12 +62,14 @@ def check_interface(instance: object, protocol: type, key: str) -> None:
             continue
         arguments = list(inspect.signature(member).parameters)[1:]
         wanted = f"{name}({', '.join(arguments)})"
-        if name in absent and getattr(member, "__isabstractmethod__", False):
+        is_required = getattr(member, "__isabstractmethod__", False)
+        if name in absent and is_required:
             raise UserError(f"{owner} needs a method {wanted}.")
-        if name not in absent and not _accepts(getattr(instance, name), len(arguments)):
+        if name not in absent and not _accepts(getattr(instance, name), arguments):
             raise UserError(
                 f"{owner} has a {name} that cannot be called as {wanted}.\n"
-                "Give it these arguments, or another name."
+                + ("Give it" if is_required else "Rename it, or make it a method with")
+                + " these arguments, in this order."
             )
 
 
@@ -90,30 +93,38 @@ class _WithDefaults:
         setattr(self._instance, name, value)
 
 
-def _accepts(method: Any, count: int) -> bool:
+def _accepts(method: Any, arguments: list[str]) -> bool:
+    if type(method).__module__.startswith("torchmetrics"):  # `self.metrics = MetricCollection()`
+        return False
     try:
-        inspect.signature(method, follow_wrapped=False).bind(*range(count))
+        bound = inspect.signature(method, follow_wrapped=False).bind(*arguments).arguments
     except TypeError:
         return False
     except ValueError:  # written in C, with no signature to read
-        pass
-    return True
+        return True
+    return all(name == value for name, value in bound.items() if name in arguments)
 
 
-def _unused_names(kind: type) -> list[str]:
-    """The public names that the user's classes define, and that none of their methods reads."""
-    own = [each for each in kind.__mro__ if each.__module__.split(".")[0] not in _LIBRARIES]
-    inherited = {name for each in kind.__mro__ if each not in own for name in vars(each)}
+def _unused_members(instance: object) -> dict[str, object]:
+    """The public attributes of the user's classes that none of their methods reads."""
+    mro = type(instance).__mro__
+    own = [each for each in mro if each.__module__.split(".")[0] not in _LIBRARIES]
+    inherited = {name for each in mro if each not in own for name in vars(each)}
     defined = [(name, value) for each in own for name, value in vars(each).items()]
     used: set[str] = set()
     for _, value in defined:
+        value = value.fget if isinstance(value, property) else value
         if inspect.isfunction(value) and inspect.isfunction(function := inspect.unwrap(value)):
-            used.update(_names_in(function.__code__))
-    return [name for name, _ in defined if name[0] != "_" and name not in used | inherited]
+            used.update(_names_read(function.__code__))
+    assigned = getattr(instance, "__dict__", {}).items() if own else ()
+    defined += [(name, value) for name, value in assigned if isinstance(value, str | int)]
+    return {name: v for name, v in defined if name[0] != "_" and name not in used | inherited}
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _names_read(code: types.CodeType) -> Iterator[str]:
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            yield instruction.argval
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):  # a comprehension or an inner function
-            yield from _names_in(constant)
+            yield from _names_read(constant)

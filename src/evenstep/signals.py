@@ -6,13 +6,13 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import NoReturn
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 
 @contextmanager
-def handling(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
+def handling(numbers: Iterable[int], handler: Callable[[int, object], None]) -> Iterator[None]:
     """Installs a signal handler for the duration of the block."""
     if threading.current_thread() is not threading.main_thread():  # signal() would raise
         yield

@@ -29,7 +29,7 @@ def test_an_added_key_counts_only_when_it_is_not_neutral():
     neutral = OLD | {"tf32": False, "dataset": {"train": {"_target_": "a.B", "rule": "old"}}}
     assert digest(neutral) == digest(OLD) != digest(neutral | {"tf32": True})
     assert differences(OLD, neutral) == {}
-    assert differences(OLD, neutral | {"tf32": True}) == {"tf32": (None, True)}
+    assert differences(OLD, neutral | {"tf32": True}) == {"tf32": (False, True)}
 
 
 @pytest.mark.usefixtures("_added")

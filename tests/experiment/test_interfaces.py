@@ -32,12 +32,25 @@ class MisspeltValue(Minimal):
     best_metrc = "val/error"
 
 
+class MisspeltInInit(Minimal):
+    def __init__(self, **_options):
+        self.best_metirc = "val/error"
+
+
+class Swapped(Minimal):
+    def loss(self, batch, model):
+        pass
+
+
 class WithHelpers(Minimal, nn.Module):
     def __init__(self, **_options):
         nn.Module.__init__(self)
 
     def metric(self, logits, labels):
         return (logits.argmax(1) == labels).sum()
+
+    def best_model(self):
+        pass
 
     def loss_fn(self):
         pass
@@ -96,6 +109,8 @@ class OwnLogger:
             "defines evalute, which evenstep never uses. Did you mean evaluate?",
         ),
         (f"task._target_={HERE}.MisspeltValue", "Did you mean best_metric?"),
+        (f"task._target_={HERE}.MisspeltInInit", "Did you mean best_metric?"),
+        (f"task._target_={HERE}.Swapped", "cannot be called as loss(model, batch)"),
         (f"task._target_={HERE}.NoModel", "cannot be called as loss(model, batch)"),
         (f"task._target_={HERE}.Nothing", "needs a method loss(model, batch)"),
         (f"sampler._target_={HERE}.BadSampler", "Did you mean records_at?"),

@@ -5,6 +5,7 @@ from typing import Any
 from evenstep.config.instantiate import check_arguments, instantiate, target_of
 from evenstep.config.job import Job
 from evenstep.config.settings import Settings, read_settings
+from evenstep.config.typecheck import parameters_of
 from evenstep.errors import UserError, require_at_least
 from evenstep.interfaces import with_defaults
 from evenstep.samplers.slicing import Slicing
@@ -21,7 +22,6 @@ OFFERED = {
     "model": (),
     "task": (),
     "lr": ("plan",),
-    "optimizer": ("params",),
 }
 _ANY_SIZE = 10**6  # stands for the dataset's length until it is known
 
@@ -31,6 +31,9 @@ def check_job(job: Job, world_size: int | None = None) -> Settings:
     with job.in_workdir():
         for group, offered in OFFERED.items():
             _check_node(getattr(settings, group), group, offered)
+        # The parameter groups are its first argument, whatever that is called.
+        arguments = parameters_of(target_of(settings.optimizer, "optimizer")) or ()
+        check_arguments(settings.optimizer, "optimizer", list(arguments)[:1])
         for split in ("train", "val", "test"):
             if (node := getattr(settings.dataset, split)) is not None:
                 _check_node(node, f"dataset.{split}")

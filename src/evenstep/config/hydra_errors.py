@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import yaml
 from hydra.errors import HydraException, MissingConfigException
@@ -32,7 +33,10 @@ def _reworded(error: Exception, request: Request) -> str:
     text, cause = str(error).strip(), error.__cause__
     if isinstance(error, MissingConfigException) and error.options:
         group, _, choice = str(error.missing_cfg_file).rpartition("/")
-        return f"{group}={choice} is not a choice in that group.\n{nearest(choice, error.options)}"
+        advice = nearest(choice, error.options)
+        if Path("conf", f"{error.missing_cfg_file}.yaml").is_file():
+            advice = "To use the conf/ in this folder, add --config-dir=conf."
+        return f"{group}={choice} is not a choice in that group.\n{advice}"
     if found := re.match(r"Could not override '([^']+)'", text):
         parent = getattr(cause, "parent_node", None)
         if isinstance(cause, OmegaConfBaseException) and isinstance(parent, DictConfig):

@@ -13,7 +13,8 @@ from typing import Any
 from evenstep.config.trees import Config, flatten, is_under
 
 # Each key added since format 1, and the value with which a run behaves as it did without the key.
-# That need not be its default. While a key has this value, it is left out of the identity.
+# While a key has this value, it is left out of the identity. If its default is another value,
+# older runs still resume with this one, and a `train` with the default is a new experiment.
 # `*` stands for any text, as in `dataset.*.encoding`.
 NEUTRAL: dict[str, Any] = {}
 
@@ -69,7 +70,7 @@ def differences(
     """The keys that differ. One that only repeats another key (a link) is not listed again."""
     before, after = (_canonical(flat, flat.__getitem__) for flat in (flatten(old), flatten(new)))
     return {
-        key: (before.get(key), after.get(key))
+        key: (before.get(key, NEUTRAL.get(key)), after.get(key, NEUTRAL.get(key)))
         for key in before | after
         if not _is_same_value(before.get(key), after.get(key))
         if not (key in old_links and old_links[key] == new_links.get(key))

@@ -10,11 +10,13 @@ import sys
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 from hydra.utils import get_object
 
 from evenstep.config.identity import current_target
+from evenstep.config.trees import is_under
 from evenstep.config.typecheck import checked_arguments, parameters_of
 from evenstep.errors import UserError, nearest
 
@@ -68,10 +70,12 @@ def config_errors(key: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
+        frames = traceback.extract_tb(error.__traceback__)
+        frame = next(each for each in reversed(frames) if not each.filename.startswith("<frozen"))
+        where = error if isinstance(error, SyntaxError) else frame
         raise UserError(
             f"{key} could not be built: {type(error).__name__}: {error}\n"
-            f"Raised in {frame.filename}, line {frame.lineno}. HYDRA_FULL_ERROR=1 shows all."
+            f"Raised in {where.filename}, line {where.lineno}. HYDRA_FULL_ERROR=1 shows all."
         ) from error
 
 
@@ -88,7 +92,7 @@ def target_of(node: Any, key: str) -> Any:
             # Hydra prefers attributes, so it misses a module that a function of its name hides,
             # as in `torchvision.models.alexnet.AlexNet`.
             target = getattr(sys.modules[module_name], attribute, None)
-        elif isinstance(cause, ModuleNotFoundError):
+        elif isinstance(cause, ModuleNotFoundError) and is_under(name, (str(cause.name),)):
             raise UserError(
                 f"{key}._target_={name}, but there is no module {cause.name}.\n"
                 "Install it, or run from the folder that holds it."
@@ -96,10 +100,12 @@ def target_of(node: Any, key: str) -> Any:
         else:
             with config_errors(key):
                 raise cause or error from None
+    if isinstance(target, ModuleType):
+        raise UserError(f"{key}._target_={name} is a module. Name a class in it: {name}.CLASS")
     if not callable(target):
         known = [each for each in dir(sys.modules.get(module_name)) if not each.startswith("_")]
         raise UserError(
-            f"{key}._target_={name}, but {module_name or name} has no such class or function.\n"
+            f"{key}._target_={name}, but {module_name} has no such class or function.\n"
             + nearest(attribute, known)
         )
     return target

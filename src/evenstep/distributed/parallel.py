@@ -19,7 +19,7 @@ class Parallel(Protocol):
     # Takes a list of one micro-batch, or an empty one, and returns the summed loss and its weight.
     forward: Callable[[list[Any]], tuple[torch.Tensor, Number]]
 
-    def gradient_sync(self, enabled: bool) -> AbstractContextManager[Any]:
+    def gradient_sync(self, enabled: bool) -> AbstractContextManager[object]:
         """Around a forward and a backward pass: whether they end with the ranks' mean gradient."""
 
     def start_sum(self, loss: Number, weight: Number) -> Callable[[], tuple[Number, Number]]:
@@ -39,7 +39,7 @@ class SingleRank(Parallel):
     def __init__(self, module: nn.Module) -> None:
         self.forward = module.forward
 
-    def gradient_sync(self, enabled: bool) -> AbstractContextManager[Any]:
+    def gradient_sync(self, enabled: bool) -> AbstractContextManager[object]:
         return _NO_CONTEXT
 
     def start_sum(self, loss: Number, weight: Number) -> Callable[[], tuple[Number, Number]]:
@@ -59,7 +59,7 @@ class DataParallel(Parallel):
         self.ddp([])[0].backward()
         module.zero_grad()
 
-    def gradient_sync(self, enabled: bool) -> AbstractContextManager[Any]:
+    def gradient_sync(self, enabled: bool) -> AbstractContextManager[object]:
         return _NO_CONTEXT if enabled else self.ddp.no_sync()
 
     def start_sum(self, loss: Number, weight: Number) -> Callable[[], tuple[Number, Number]]:

@@ -46,7 +46,7 @@ def run_job(job: Job) -> Outcome:
         return Outcome("failed", error=report(error))
 
 
-def _stop_early(_number: int, _frame: Any) -> None:
+def _stop_early(_number: int, _frame: object) -> None:
     raise _StoppedEarly
 
 
@@ -66,7 +66,7 @@ class _Launcher:
         try:
             message = {"job": asdict(self.job), "path": sys.path, "launcher": os.getpid()}
             (self.exchange / "job.json").write_text(json.dumps(message))
-            # In a thread, torchrun installs no signal handlers. They would kill the ranks unsaved.
+            # In the main thread, torchrun would catch SIGTERM and kill the ranks before they save.
             agent = threading.Thread(target=self._start_ranks, daemon=True)
             with environment(variables), handling(STOP_SIGNALS, self._on_signal):
                 agent.start()
@@ -104,7 +104,7 @@ class _Launcher:
 
         return DefaultLogsSpecs(log_dir=str(self.exchange / "logs"))
 
-    def _on_signal(self, number: int, _frame: Any) -> None:
+    def _on_signal(self, number: int, _frame: object) -> None:
         if number == signal.SIGINT and self.interrupted:
             shutil.rmtree(self.exchange, ignore_errors=True)  # which tells the ranks to quit too
             quit_now()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -68,7 +68,7 @@ class Memory(Loader):
         from evenstep.loaders.kernel import gather  # numba takes a moment to import
 
         feed, images = self.feed, self.dataset.x
-        augment: Any = feed.image_augment
+        augment = cast(Normalize, feed.image_augment)
         records = feed.in_source(micro_batch.records)
         labels = widened(as_tensor(self.dataset.targets[records]))  # this checks the bounds too
         moves = augment.moves(feed.place(micro_batch.positions, micro_batch.batch_start))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -147,7 +147,7 @@ class Threads(Loader):
         from evenstep.loaders.kernel import gather  # numba takes a moment to import
 
         feed, positions = self.feed, micro_batch.positions
-        augment: Any = feed.image_augment
+        augment = cast(ResizedCrop, feed.image_augment)
         records = feed.in_source(micro_batch.records)
         size = augment.size_at(feed.place(positions, micro_batch.batch_start))
         shape, on_cpu = (len(records), 3, size, size), feed.device.type == "cpu"
@@ -160,7 +160,7 @@ class Threads(Loader):
         def load(slot: int) -> None:
             place = feed.place(positions[slot : slot + 1], micro_batch.batch_start)
             crop, flipped = self._crop(
-                int(records[slot]), lambda *s: augment.window(*s, place), size
+                int(records[slot]), lambda h, w: augment.window(h, w, place), size
             )
             pixels = resized(torch.from_numpy(crop).permute(2, 0, 1), size).numpy()
             if on_cpu:

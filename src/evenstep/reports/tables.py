@@ -4,13 +4,12 @@ import csv
 import io
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from evenstep.errors import UserError
 from evenstep.storage import write_text
 
 
-def aligned(headings: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
+def aligned(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     """Columns that are empty throughout are left out."""
     columns = []
     for heading, *values in zip(headings, *rows, strict=True):
@@ -27,7 +26,7 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
-def write_csv(path: Path, headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+def write_csv(path: Path, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     writer = csv.writer(text := io.StringIO())
     writer.writerow(map(_defused, headings))
     writer.writerows(map(_defused, row) for row in rows)
@@ -37,13 +36,13 @@ def write_csv(path: Path, headings: Sequence[str], rows: Iterable[Sequence[Any]]
         raise UserError(f"{path} cannot be written: {error.strerror}.") from error
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.4f}"
     return "" if value is None else printable(str(value))
 
 
-def _defused(value: Any) -> Any:
+def _defused(value: object) -> object:
     """A spreadsheet would run a cell that starts like a formula."""
     starts_a_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if starts_a_formula else value

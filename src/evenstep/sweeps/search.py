@@ -75,7 +75,7 @@ class _Search:
                     self._tell(*slots.wait())
             return self._finish(folder)
 
-    def _open_study(self, folder: Path, sample: Job) -> Any:
+    def _open_study(self, folder: Path, sample: Job) -> optuna.Study:
         with sample.in_workdir():
             task = target_of(self.settings.task, "task")
         own_metric = getattr(task, "best_metric", Task.best_metric)
@@ -97,13 +97,13 @@ class _Search:
         study.set_user_attr("format", 1)
         return study
 
-    def _ask(self) -> Any:
+    def _ask(self) -> optuna.Trial:
         # A sampler for each trial, so that a resumed search does not repeat its first draws.
         seed = derive_one(self.seed, len(self.study.trials)) % 2**32
         self.study.sampler = optuna.samplers.TPESampler(seed=seed)
         return self.study.ask(self.space)
 
-    def _start(self, trial: Any, slots: Slots) -> None:
+    def _start(self, trial: optuna.Trial, slots: Slots) -> None:
         if trial.params.keys() != self.space.keys():  # killed while it was being asked for
             self.study.tell(trial.number, state=optuna.trial.TrialState.FAIL)
             return
@@ -148,7 +148,7 @@ def _overrides(values: dict[str, Any]) -> list[str]:
     return [f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v}" for k, v in values.items()]
 
 
-def _distribution(text: str) -> Any:
+def _distribution(text: str) -> optuna.distributions.BaseDistribution:
     values, kinds = swept_values(text), optuna.distributions
     if isinstance(values, range):
         return kinds.IntDistribution(min(values), max(values), step=abs(values.step))

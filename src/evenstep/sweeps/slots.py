@@ -129,7 +129,7 @@ class Slots:
         needed = launch.ranks if launch.gpus else 0
         return free[:needed] if len(free) >= needed else None
 
-    def _on_signal(self, number: int, _frame: Any) -> None:
+    def _on_signal(self, number: int, _frame: object) -> None:
         if number == signal.SIGINT and self._interrupted:
             self._signal_jobs(signal.SIGKILL)
             quit_now()

@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from evenstep.distributed.ranks import Ranks
 from evenstep.signals import STOP_SIGNALS, handling, quit_now
@@ -59,7 +58,7 @@ class Stop:
     def saved(self) -> None:
         self.save_is_due, self._save_time = False, time.monotonic()
 
-    def _on_signal(self, number: int, _frame: Any) -> None:
+    def _on_signal(self, number: int, _frame: object) -> None:
         if number == signal.SIGINT:
             if self._interrupted:
                 quit_now()
