@@ -31,6 +31,7 @@ deterministic: false  # bit-identical results on a GPU too, at some cost in spee
 clip_grad_norm: null
 ema_decay: null  # such as 0.999: also validates and saves a moving average of the weights
 find_unused_parameters: false  # DDP's option, for a model that skips some parameters in a step
+keep_in_eval: []  # modules that stay in eval mode while training, such as [backbone, task.teacher]
 param_groups:
   decay_norms_and_biases: true
   lr_scale: {}  # LR multipliers by module name, such as {features: 0.1}; 0 freezes
@@ -68,8 +69,10 @@ launch:
   device: auto  # or cpu, cuda
   max_restarts: 0
   time_limit: null  # wall time, such as 4hours, at which the run saves and stops
+  stall_limit: null  # wall time without a step, such as 10minutes, after which the run fails
   slots: null  # sweep jobs to run in parallel; null is as many as fit on the GPUs, or 1 on a CPU
 logger: {}
+resolvers: {}  # functions for interpolation: {mul: operator.mul} gives ${mul:2,3}
 
 hydra:
   run:

@@ -11,18 +11,30 @@
 #SBATCH --open-mode=append
 set -uo pipefail
 
-# A requeued job keeps its number, so it finds its folder and goes on from the checkpoint.
+# torchrun would kill the ranks 30 seconds after SIGTERM. This gives them the whole notice above.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-120}
+
+# In an array, one element's SLURM_JOB_ID also stands for the whole array.
+job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
+job=${job:-$SLURM_JOB_ID}
+
+# A requeued job keeps its number, so it finds its folder and resumes from the checkpoint.
 run=${RUN_DIR:-runs/slurm-$SLURM_JOB_ID}
 head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export NODES=$SLURM_JOB_NUM_NODES JOB_ID=$SLURM_JOB_ID HEAD=$head:$((20000 + SLURM_JOB_ID % 10000))
 
-srun scripts/torchrun.sh "$@" "hydra.run.dir=$run" &
-step=$!
+last_save() { stat --format=%y "$run/checkpoints/last.pt" 2>/dev/null; }
+has_status() { grep -qs "\"status\": \"$1\"" "$run/summary.json"; }
+saved_before=$(last_save)
 
 # Two minutes before the time limit. torchrun passes SIGTERM on to the ranks, which save.
 out_of_time=false
-trap 'out_of_time=true; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
+trap 'out_of_time=true; scancel --signal=TERM "$job"' USR1
 
+# Before Slurm 23.11, srun does not take the job's --cpus-per-task by itself.
+srun ${SLURM_CPUS_PER_TASK:+--cpus-per-task=$SLURM_CPUS_PER_TASK} \
+  scripts/torchrun.sh "$@" "hydra.run.dir=$run" &
+step=$!
 wait "$step"
 status=$?
 if $out_of_time; then
@@ -30,10 +42,14 @@ if $out_of_time; then
   status=$?
 fi
 
-if grep -qs '"status": "finished"' "$run/summary.json" && $out_of_time; then
+# Only an allocation that has saved something is followed by another. One that fails at start-up
+# leaves the summary of the one before, and would otherwise come back without end.
+if [ "$(last_save)" = "$saved_before" ]; then
+  exit "$status"
+elif has_status finished; then
   exit 0
-elif $out_of_time || grep -qs '"status": "interrupted"' "$run/summary.json"; then
-  scontrol requeue "$SLURM_JOB_ID"
+elif $out_of_time || has_status interrupted; then
+  scontrol requeue "$job"
 else
   exit "$status"
 fi

@@ -3,7 +3,7 @@
 #   NODES=2 HEAD=first-node:29400 scripts/torchrun.sh experiment=cifar10 hydra.run.dir=runs/cifar10
 set -euo pipefail
 
-exec "${PYTHON:-python}" -m torch.distributed.run \
+exec "${PYTHON:-python}" -m evenstep.launch.torchrun \
   --nnodes "${NODES:-1}" \
   --nproc-per-node "${RANKS_PER_NODE:-gpu}" \
   --max-restarts "${MAX_RESTARTS:-0}" \

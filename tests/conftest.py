@@ -11,7 +11,11 @@ os.environ["OMP_NUM_THREADS"] = "1"
 def _offline_with_a_cache_of_its_own(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     os.environ |= {"EVENSTEP_CACHE": str(home / "cache"), "HF_HOME": str(home / "hf")}
-    os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
+    os.environ |= {
+        "HF_HUB_OFFLINE": "1",
+        "HF_DATASETS_OFFLINE": "1",
+        "NO_ALBUMENTATIONS_UPDATE": "1",
+    }
     os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     os.environ |= {f"WANDB_{kind}_DIR": str(home / "wandb") for kind in ("CONFIG", "CACHE", "DATA")}
     os.environ.pop("HYDRA_FULL_ERROR", None)

@@ -11,8 +11,8 @@ from support.runs import ROOT
 ENGINE = ROOT / "src/evenstep"
 # From the bottom up. A package may import those in the rows before its own.
 LAYERS = [
-    ["errors", "environment", "rng", "signals"],
-    ["interfaces", "storage"],
+    ["errors", "environment", "rng", "signals", "names", "attributes", "containers"],
+    ["interfaces", "storage", "serialization"],
     ["clock", "distributed"],
     ["samplers"],
     ["sources"],

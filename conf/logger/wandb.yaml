@@ -1,7 +1,7 @@
 # Adds Weights & Biases. With no key or no network it logs offline.
 wandb:
   _target_: evenstep.tracking.wandb_logger.Wandb
-  project: evenstep
+  project: ${oc.env:WANDB_PROJECT,evenstep}
   entity: null
   name: null  # null is the run's overrides
   group: null  # null is the sweep's folder

@@ -111,7 +111,9 @@ def _on_each_rank(rounds: int) -> None:
 
     def ours() -> float:
         with tempfile.TemporaryDirectory() as run, redirect_stdout(None):
-            run_attempt(compose(read_request([*_quiet(steps), f"hydra.run.dir={run}"]))[0], ranks)
+            run_attempt(
+                compose(read_request([*_quiet(steps), f"hydra.run.dir={run}"]))[0], ranks, print
+            )
             return pace(read_rows(Path(run, "metrics.jsonl"))) if ranks.is_rank_zero else 1
 
     timed = {

@@ -12,6 +12,10 @@ class SharedError(UserError):
     """A UserError raised on every rank at once. One rank reports it, and none is restarted."""
 
 
+class StorageError(UserError):
+    """The run's folder is full or gone. A restart would not help."""
+
+
 def nearest(name: str, known: Iterable[str], prefix: str = "") -> str:
     """A "Did you mean ...?" sentence for an error message.
 
@@ -36,6 +40,12 @@ def require_at_least(key: str, value: float, least: float) -> None:
     """
     if not value >= least:  # written this way round so that NaN is refused too
         raise UserError(f"{key}={value}, but it must be at least {least}.")
+
+
+def require_at_most(key: str, value: int, most: int) -> None:
+    """Refuses a `value` above `most`, in a message that names the config `key`."""
+    if value > most:
+        raise UserError(f"{key}={value}, but the limit is {most:,}. Lower it.")
 
 
 def missing_extra(choice: str, extra: str) -> UserError:

@@ -5,6 +5,8 @@ Checkpoints rely on these values never changing. `tests/samplers/test_golden.py`
 
 import hashlib
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 
 import numpy as np
@@ -66,3 +68,15 @@ def seed_globals(seed: int, purpose: str, counter: int, device: torch.device | N
     random.seed(key)
     if device is not None and device.type == "cuda":
         torch.cuda.manual_seed(key)
+
+
+@contextmanager
+def preserved_generators() -> Iterator[None]:
+    """Puts the global generators back as they were. Too slow to use for each record."""
+    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    try:
+        yield
+    finally:
+        torch.set_rng_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])

@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+# SIGUSR2 is how submitit announces a time-out or a pre-emption.
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, signal.SIGHUP)
+received: set[int] = set()  # by this process, inside `handling`
 
 
 @contextmanager
@@ -17,12 +19,23 @@ def handling(numbers: Iterable[int], handler: Callable[[int, object], None]) -> 
     if threading.current_thread() is not threading.main_thread():  # signal() would raise
         yield
         return
-    before = {number: signal.signal(number, handler) for number in numbers}
+
+    def note_and_handle(number: int, frame: object) -> None:
+        received.add(number)
+        handler(number, frame)
+
+    before = {number: signal.signal(number, note_and_handle) for number in unless_nohup(numbers)}
     try:
         yield
     finally:
         for number, previous in before.items():
             signal.signal(number, signal.SIG_DFL if previous is None else previous)
+
+
+def unless_nohup(numbers: Iterable[int]) -> list[int]:
+    """A SIGHUP that is ignored stays ignored."""
+    is_ignored = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [number for number in numbers if not (number == signal.SIGHUP and is_ignored)]
 
 
 def quit_now() -> NoReturn:

@@ -10,6 +10,10 @@ from typing import IO, Any
 from evenstep.errors import UserError
 
 
+class DamagedFile(UserError):
+    pass
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Writes to a temporary file, syncs it to disk, and then renames it to `path`."""
@@ -42,7 +46,10 @@ def read_json(path: Path, newest_format: int) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise UserError(f"{path} cannot be read: {error}") from error
+        raise DamagedFile(
+            f"{path} cannot be read: {error}.\nRestore it from a copy. The weights in "
+            "checkpoints/ load without it."
+        ) from error
     require_format(path, content, newest_format)
     return content
 
@@ -51,7 +58,7 @@ def require_format(path: Path, content: Any, newest: int) -> None:
     """Refuses content with no format version, or with one above `newest`."""
     version = content.get("format") if isinstance(content, dict) else None
     if not isinstance(version, int):
-        raise UserError(f"{path} was not written by evenstep: it names no format.")
+        raise DamagedFile(f"{path} was not written by evenstep: it names no format.")
     if version > newest:
         raise UserError(
             f"{path} is in format {version}, and this evenstep reads up to {newest}. Upgrade it."

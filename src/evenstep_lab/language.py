@@ -1,5 +1,6 @@
 """A character-level language model: its data, its network and its task."""
 
+import hashlib
 import math
 from pathlib import Path
 from typing import Any, Literal
@@ -33,6 +34,7 @@ class Text(Dataset[dict[str, torch.Tensor]]):
         if len(content) - cut <= context:
             raise UserError(f"{path} is too short for dataset.context={context}. Lower it.")
         self.content = content[:cut] if split == "train" else content[cut:]
+        self.content_id = hashlib.sha256(self.content.data).hexdigest()  # a resume refuses another
         self.context, self.stride = context, 1 if split == "train" else context
 
     def __len__(self) -> int:

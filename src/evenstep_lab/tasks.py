@@ -6,6 +6,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+IGNORED = -100  # the label that torch's cross-entropy leaves out
+
 
 class Classification:
     """Classifies (input, label) pairs with cross-entropy, and reports accuracy.
@@ -19,13 +21,13 @@ class Classification:
     def __init__(self, label_smoothing: float = 0.0) -> None:
         self.label_smoothing = label_smoothing
 
-    def loss(self, model: nn.Module, batch: Any) -> tuple[torch.Tensor, int]:
+    def loss(self, model: nn.Module, batch: Any) -> tuple[torch.Tensor, torch.Tensor | int]:
         """The summed loss, and the number of records in the sum."""
         inputs, labels = batch
         loss = functional.cross_entropy(
             model(inputs), labels, reduction="sum", label_smoothing=self.label_smoothing
         )
-        return loss, len(labels)
+        return loss, len(labels) if labels.is_floating_point() else (labels != IGNORED).sum()
 
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, torch.Tensor]:
         """Sums over the batch. They are added up over all ranks and divided by the records."""
@@ -34,6 +36,7 @@ class Classification:
         return {
             "loss": functional.cross_entropy(logits, labels, reduction="none").double().sum(),
             "accuracy": (logits.argmax(1) == labels).sum(),
+            "weight": (labels != IGNORED).sum(),
         }
 
     def predict(self, model: nn.Module, batch: Any) -> dict[str, torch.Tensor]:
@@ -62,7 +65,8 @@ class MetricLearning:
         An anchor is a record with both a positive and a negative in the micro-batch.
         """
         embeddings, labels = self.predict(model, batch).values()
-        distances = (2 - 2 * embeddings @ embeddings.T).float().clamp(min=1e-12).sqrt()
+        with torch.autocast(embeddings.device.type, enabled=False):  # bf16 would merge near ones
+            distances = (2 - 2 * embeddings @ embeddings.T).clamp(min=1e-12).sqrt()
         alike = labels[:, None] == labels[None]
         positive = alike & ~torch.eye(len(labels), dtype=torch.bool, device=labels.device)
         farthest = distances.where(positive, 0).amax(1)

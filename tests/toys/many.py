@@ -15,6 +15,6 @@ if __name__ == "__main__":
     for name, (fields, trouble) in json.loads(Path(sys.argv[1]).read_text()).items():
         os.environ["TOY_TROUBLE"] = trouble
         try:
-            run_attempt(Job(**fields), ranks)
+            run_attempt(Job(**fields), ranks, lambda _: os._exit(1))
         except SharedError as error:
             Path(f"{name}.error").write_text(str(error))

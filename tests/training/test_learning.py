@@ -8,8 +8,8 @@ import torch
 from torch.nn import functional
 
 from evenstep.experiment.dry_run import dry_run
-from evenstep.experiment.wiring import build_experiment, build_run
-from evenstep.tracking.console import Console
+from evenstep.experiment.wiring import build_experiment, build_learner
+from evenstep.training.batches import Batches
 from support.runs import assert_same_run, checkpoint, column, rows, steps_with, summary, weights
 from toys.data import Sentences, padded, point
 from toys.learning import Net
@@ -168,12 +168,13 @@ def test_on_a_gpu_a_deterministic_run_repeats_to_the_bit(cli):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_a_gpu_a_step_that_does_not_log_waits_for_nothing():
     for factory in dry_run(["launch.nproc=1", "clip_grad_norm=1", "ema_decay=0.9"]):
-        run = build_run(build_experiment(factory), Console())
-        run.batches.start(0)
+        experiment = build_experiment(factory)
+        learner, pipeline = build_learner(experiment), experiment.pipeline
+        (batches := Batches(pipeline.stream, pipeline.loader, factory.ranks.device)).start(0)
         try:
             for step in range(1, 6):
-                run.learner.update(step, run.batches, 1, 48, 1.0)
+                learner.update(step, batches, 1, 48, 1.0)
                 torch.cuda.set_sync_debug_mode("error")
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        assert run.learner.losses.take_mean() > 0
+        assert learner.losses.take_mean() > 0

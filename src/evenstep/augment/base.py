@@ -59,12 +59,18 @@ def _block(rows_at: Callable[..., Any], block: int, *arguments: Any) -> NDArray[
 class Augment:
     """The base class of augmentations. Override `record`, `batch` or both: each is a no-op here."""
 
-    # Set to True if `record` changes tensors. If it is False, a loader may skip `record`.
+    # False lets a loader skip `record`. It is True for a class that overrides `record`.
     per_record = False
     # True asks the built-in datasets for uint8 images, a quarter of the bytes of float32.
     scales_images = False
     # True makes the plan warn when the micro-batches depend on the number of ranks.
     mixes_records = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        deciding = next(each for each in cls.__mro__ if {"record", "per_record"} & {*vars(each)})
+        if "per_record" not in vars(deciding):
+            cls.per_record = True
 
     def record(self, item: Any, place: Place) -> Any:
         """Augments one item before collation. The global generators are seeded by its position."""
@@ -73,6 +79,10 @@ class Augment:
     def batch(self, batch: Any, place: Place) -> Any:
         """Augments one collated micro-batch, on the training device."""
         return batch
+
+    def describe_batch(self, batch: Any) -> list[str]:
+        """Notes for the plan, on one batch as the task gets it."""
+        return []
 
     def denormalize(self, images: torch.Tensor) -> torch.Tensor:
         """Turns the model's NCHW inputs back into images from 0 to 1, for pictures of a batch."""

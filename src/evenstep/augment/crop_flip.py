@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from evenstep.augment.base import Augment, Place, by_position, draws
+from evenstep.augment.companions import refuse_companions
 from evenstep.augment.when import When
 from evenstep.errors import UserError, require_at_least
 from evenstep.rng import Ints
@@ -23,6 +24,7 @@ class Normalize(Augment):
         std: The standard deviation to divide by, in the same form. None uses ImageNet's.
     """
 
+    per_record = False  # `record` only turns other images into tensors
     scales_images = True
     when: When | None = None  # when `distort` is applied
 
@@ -115,6 +117,11 @@ class CropFlip(Normalize):
         super().__init__(mean, std)
         require_at_least("augment.padding", padding, 0)
         self.padding, self.flip, self.when = padding, flip, when
+
+    def batch(self, batch: Any, place: Place) -> Any:
+        if place.training and (self.padding or self.flip):
+            refuse_companions(batch, self)
+        return super().batch(batch, place)
 
     def moves(self, place: Place) -> Ints:
         if not place.training:

@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 
 from evenstep.augment.base import Augment, Place
+from evenstep.augment.companions import refuse_companions
 from evenstep.augment.when import When, is_on
 from evenstep.errors import UserError, require_at_least
 from evenstep.rng import derive_one, root_key
@@ -50,7 +51,8 @@ class Mix(Augment):
         self.alphas = [
             (is_cutmix, a) for is_cutmix, a in ((False, mixup_alpha), (True, cutmix_alpha)) if a
         ]
-        self.per_record, self.scales_images = base.per_record, base.scales_images
+        self.per_record = base.per_record or type(self).record is not Mix.record
+        self.scales_images = base.scales_images
         self.mixes_records = bool(self.alphas)
 
     def record(self, item: Any, place: Place) -> Any:
@@ -58,6 +60,9 @@ class Mix(Augment):
 
     def batch(self, batch: Any, place: Place) -> Any:
         return self.mix(self.base.batch(batch, place), place)
+
+    def describe_batch(self, batch: Any) -> list[str]:
+        return self.base.describe_batch(batch)
 
     def denormalize(self, images: torch.Tensor) -> torch.Tensor:
         return self.base.denormalize(images)
@@ -69,6 +74,7 @@ class Mix(Augment):
             return batch
         if not (isinstance(batch, tuple | list) and len(batch) == 2):
             raise UserError("augment=mixup needs (image, label) pairs. Use another augment.")
+        refuse_companions(batch, self)
         images, labels = batch
         is_cutmix, alpha = self.alphas[int(draws.random() * len(self.alphas))]
         kept_share = draws.betavariate(alpha, alpha)

@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from evenstep.augment.base import Place
+from evenstep.augment.companions import refuse_companions
 from evenstep.augment.crop_flip import Normalize
 from evenstep.augment.when import When, is_on
 from evenstep.clock.durations import DurationText, parse_duration
@@ -86,6 +87,7 @@ class ResizedCrop(Normalize):
 
     def record(self, item: Any, place: Place) -> Any:
         image = image_tensor(input_of(item))
+        refuse_companions(with_input(item, image), self)
         top, left, height, width, flipped = self.window(image.shape[1], image.shape[2], place)
         crop = resized(image[:, top : top + height, left : left + width], self.size_at(place))
         return with_input(item, torch.flip(crop, [2]) if flipped else crop)

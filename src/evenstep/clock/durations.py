@@ -53,6 +53,13 @@ def wall_seconds(key: str, value: object) -> float | None:
     return amount * unit
 
 
+def wall_time(key: str, value: object) -> float | None:
+    """The seconds of a key that takes only wall time, or null."""
+    if value is not None and wall_seconds(key, value) is None:
+        raise UserError(f"{key}={value} is not wall time. Write it as 90minutes or 4hours.")
+    return wall_seconds(key, value)
+
+
 def parse_duration(key: str, value: object) -> Duration:
     """Parses the value of the config key `key`. Refuses wall time and numbers without a unit."""
     text = "null" if value is None else str(value).strip()
@@ -78,6 +85,8 @@ def parse_duration(key: str, value: object) -> Duration:
             f"{key}={text} has no unit.\nWrite {text}epochs, {text}batches or {text}records."
         )
     unit = _UNITS[match[2]]
+    if unit == "%" and amount > 100:
+        raise UserError(f"{key}={text} is more than the whole run. Write at most 100%.")
     if unit in ("batches", "records") and amount.denominator != 1:
         raise UserError(f"{key}={text}, but {unit} are counted in whole numbers.")
     return Duration(amount, unit, key, text)

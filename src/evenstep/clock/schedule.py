@@ -6,7 +6,7 @@ from typing import Literal
 from evenstep.clock.durations import DurationText, parse_duration, wall_seconds
 from evenstep.clock.plan import Event, Plan, in_records, make_event
 from evenstep.clock.ruler import LastBatch, Ruler
-from evenstep.errors import UserError, require_at_least
+from evenstep.errors import UserError, require_at_least, require_at_most
 
 # Positions are 64-bit integers, with room left for the samplers' arithmetic.
 MOST_RECORDS = 2**60
@@ -39,6 +39,7 @@ class Schedule:
     def resolve(self, batch_size: int, dataset_size: int | None) -> Plan:
         """Converts the durations to steps. `dataset_size` is None if the dataset has no length."""
         require_at_least("batch_size", batch_size, 1)
+        require_at_most("batch_size", batch_size, 10_000_000)
         ruler = Ruler(batch_size, self._epoch_length(dataset_size), self.last_batch)
         if ruler.trained_per_epoch == 0:
             raise UserError(

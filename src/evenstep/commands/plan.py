@@ -12,6 +12,7 @@ def plan(options: argparse.Namespace, arguments: list[str]) -> int:
     from evenstep.experiment.dry_run import dry_run
     from evenstep.experiment.plan_summary import summarize
     from evenstep.experiment.preflight import preflight
+    from evenstep.experiment.record_checks import check_records
     from evenstep.experiment.wiring import build_experiment
     from evenstep.tracking.run_folder import FORMAT
 
@@ -19,7 +20,7 @@ def plan(options: argparse.Namespace, arguments: list[str]) -> int:
         with redirect_stdout(sys.stderr):  # a dataset may print
             experiment = build_experiment(factory)
             preflight(experiment)
-            summary = summarize(experiment)
+            summary = summarize(experiment, check_records(experiment))
         if options.json:
             print(json.dumps({"format": FORMAT, **summary}, indent=2))
             continue

@@ -7,9 +7,10 @@ from evenstep.commands.command import Command
 
 
 def report(options: argparse.Namespace, _arguments: list[str]) -> int:
+    from evenstep.config.saved import defining_values
     from evenstep.reports.report import write_report
 
-    write_report(Path(options.folder).expanduser().resolve())
+    write_report(Path(options.folder).expanduser().resolve(), defining_values)
     return 0
 
 

@@ -10,6 +10,7 @@ from evenstep.errors import UserError, require_at_least
 from evenstep.interfaces import with_defaults
 from evenstep.samplers.slicing import Slicing
 from evenstep.tracking import Logger
+from evenstep.training.optimization import check_needs_no_closure
 
 # What the engine passes to each group's targets, if they have an argument of that name.
 OFFERED = {
@@ -32,8 +33,9 @@ def check_job(job: Job, world_size: int | None = None) -> Settings:
         for group, offered in OFFERED.items():
             _check_node(getattr(settings, group), group, offered)
         # The parameter groups are its first argument, whatever that is called.
-        arguments = parameters_of(target_of(settings.optimizer, "optimizer")) or ()
-        check_arguments(settings.optimizer, "optimizer", list(arguments)[:1])
+        optimizer = target_of(settings.optimizer, "optimizer")
+        check_arguments(settings.optimizer, "optimizer", list(parameters_of(optimizer) or ())[:1])
+        check_needs_no_closure(optimizer)
         for split in ("train", "val", "test"):
             if (node := getattr(settings.dataset, split)) is not None:
                 _check_node(node, f"dataset.{split}")
@@ -43,9 +45,9 @@ def check_job(job: Job, world_size: int | None = None) -> Settings:
         build_loggers(settings)
         plan = settings.schedule.resolve(settings.batch_size, max(_ANY_SIZE, settings.batch_size))
         instantiate(settings.lr, "lr", {"plan": lambda: plan})
+        Slicing(world_size or settings.launch.ranks, settings.micro_batch_size).check(plan.ruler)
     if settings.val_batch_size is not None:
         require_at_least("val_batch_size", settings.val_batch_size, 1)
-    Slicing(world_size or settings.launch.ranks, settings.micro_batch_size).check(plan.ruler)
     return settings
 
 

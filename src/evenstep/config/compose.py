@@ -1,10 +1,13 @@
 """Composes a request into jobs, with Hydra."""
 
+import os
 import re
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,103 +16,155 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from evenstep.clock.durations import wall_seconds
+from evenstep.clock.durations import wall_time
+from evenstep.config.groups import check_package_headers, config_files
 from evenstep.config.hydra_errors import explained
-from evenstep.config.identity import job_digest
+from evenstep.config.hydra_runtime import as_typed, escaped, snapshot
+from evenstep.config.instantiate import target_of
 from evenstep.config.job import Job
-from evenstep.config.request import LAUNCHER_KEYS, Request, key_of, quoted
-from evenstep.config.trees import Config, dotted, leaves
+from evenstep.config.job_folders import JobFolders, job_name
+from evenstep.config.request import Request, quoted, refuse_url
+from evenstep.config.trees import Config, flatten
 from evenstep.environment import environment
-from evenstep.errors import UserError
 
 _LINK = re.compile(r"[^$]*(\$\{(data:)?[\w.]+\}[^$]*)+")
 _REFERENCE = re.compile(r"\$\{\.*([\w.]+)[}[]")
 _PATH_KEYS = (("dataset", "root"), ("parent", "run"))
+# Whoever chose a launcher plugin, the command line or a file, these put Hydra's own in its place.
+_BASIC_LAUNCHER = (
+    "hydra.launcher=null",
+    "hydra.launcher={_target_:hydra._internal.core_plugins.basic_launcher.BasicLauncher}",
+)
+_NO_CALLBACKS = "hydra.callbacks='???'"  # OmegaConf's missing value
 
 
-def compose(request: Request, run: Callable[[Job], Any] | None = None) -> list[Job]:
-    """The jobs, whose folders Hydra has made. A launcher plugin calls `run` on them instead."""
-    jobs = []
-
-    def task(config: DictConfig) -> Any:
-        job = _job(config, request)
-        plugins: Any = HydraConfig.get().launcher, HydraConfig.get().sweeper
-        if run and job.sweep and not all(".Basic" in plugin._target_ for plugin in plugins):
-            return run(job)
-        jobs.append(job)
-        return None
-
-    _register_resolvers(request)
-    # Hydra looks in its main folder first, so that is where the user's own goes.
-    flags = [f"--config-dir={folder}" for folder in request.folders[1:2]] + request.printing
-    flags += ["--multirun"] if request.multirun else []
-    main = hydra.main(str(request.folders[0]), request.config_name, version_base="1.3")(task)
-    argv, sys.argv = sys.argv, [sys.argv[0], *request.overrides, *flags]
-    try:
-        with explained(request), environment({"HYDRA_FULL_ERROR": "1"}):
-            main()
-    finally:
-        sys.argv = argv
+def compose(request: Request) -> list[Job]:
+    """The jobs, whose folders Hydra has made. It runs none."""
+    jobs: list[Job] = []
+    errors: list[Exception] = []  # raised from here, as Hydra would print a line of its own first
+    basic = request.plus(*_BASIC_LAUNCHER) if request.multirun else request
+    run_with_hydra(basic, jobs.append, errors.append)
+    if errors:
+        with explained(request):
+            raise errors[0]
     return list({job.folder: job for job in jobs}.values())
 
 
 def compose_dry(request: Request) -> list[Job]:
     """For the commands that leave no folder behind."""
     with tempfile.TemporaryDirectory() as scratch:
-        elsewhere = (f"hydra.{kind}.dir={quoted(scratch)}" for kind in ("run", "sweep"))
-        return compose(request.without(*LAUNCHER_KEYS).plus(*elsewhere))
+        return compose(
+            request.plus(*(f"hydra.{k}.dir={quoted(scratch)}" for k in ("run", "sweep")))
+        )
 
 
-def _register_resolvers(request: Request) -> None:
-    def job_folder(*, _root_: DictConfig) -> str:
-        written = cast(Config, OmegaConf.to_container(_root_))
-        digest = job_digest(written, lambda key: OmegaConf.select(_root_, key))
-        # The same job has another name in a sweep that varies other keys.
-        for earlier in Path(_root_.hydra.sweep.dir).glob(f"*_{digest}"):
-            return earlier.name
-        name = _name(list(_root_.hydra.overrides.task), request)
-        return f"{re.sub(r'[^A-Za-z0-9._]+', '-', name).strip('-.')[:80] or 'job'}_{digest}"
+def run_with_hydra(
+    request: Request, run: Callable[[Job], Any], on_error: Callable[[Exception], None] | None = None
+) -> None:
+    """Has Hydra's sweeper and launcher, which may be plugins, call `run` on each job."""
+    folders, has_callbacks = JobFolders(request), _mentions_callbacks(request)
 
-    OmegaConf.register_new_resolver("data", lambda name: f"${{data:{name}}}", replace=True)
-    OmegaConf.register_new_resolver("new_folder", lambda: request.new_folder, replace=True)
-    OmegaConf.register_new_resolver("job_folder", job_folder, replace=True)
+    def task(config: DictConfig) -> Any:
+        try:
+            job = _job(config, request)
+        except Exception as error:
+            if on_error is None:
+                raise
+            return on_error(error)
+        if has_callbacks:
+            job.hydra["callbacks"] = _callbacks(request)
+        if earlier := folders.earlier_run_of(job):
+            job.remove_folder_if_empty()
+            job = replace(job, folder=str(earlier))
+        return run(job)
+
+    register = OmegaConf.register_new_resolver
+    register("data", lambda name: f"${{data:{name}}}", replace=True)
+    register("new_folder", lambda: request.new_folder, replace=True)
+    register("job_folder", lambda *, _root_: folders.name(_root_), replace=True)
+    check_package_headers(
+        request.folders, dict(each.partition("=")[::2] for each in request.overrides)
+    )
+
+    # Hydra looks in its main folder first, so that is where the user's own goes.
+    first, *others = request.folders
+    arguments = list(request.overrides)
+    if len(others) > 1:  # it takes only one --config-dir
+        arguments.append(
+            f"hydra.searchpath=[{','.join(quoted(f'file://{f}') for f in others[1:])}]"
+        )
+    if has_callbacks and not request.printing:  # or they would run around the composing
+        arguments.append(_NO_CALLBACKS)
+    arguments += [f"--config-dir={folder}" for folder in others[:1]] + request.printing
+    arguments += ["--multirun"] if request.multirun else []
+    main = hydra.main(str(first), request.config_name, version_base="1.3")(task)
+    argv, sys.argv = sys.argv, [sys.argv[0], *arguments]
+    try:
+        with explained(request), environment({"HYDRA_FULL_ERROR": "1"}):
+            main()
+    finally:
+        sys.argv = argv
 
 
-def _name(overrides: list[str], request: Request) -> str:
-    varied = [each for each in overrides if key_of(each) in request.varied]
-    return " ".join(varied or overrides)
+def _mentions_callbacks(request: Request) -> bool:
+    """Reading them takes a second composition, which most commands are spared."""
+    files = (path for folder in request.folders for path in config_files(folder))
+    return "callbacks" in " ".join(request.overrides) or any(
+        b"callbacks" in f.read_bytes() for f in files
+    )
+
+
+def _callbacks(request: Request) -> Config:
+    used = HydraConfig.get().overrides
+    overrides = [
+        each for each in as_typed(used.task) + as_typed(used.hydra) if each != _NO_CALLBACKS
+    ]
+    whole = hydra.compose(request.config_name, overrides, return_hydra_config=True)
+    return cast(Config, OmegaConf.to_container(whole.hydra.callbacks))
 
 
 def _job(composed: DictConfig, request: Request) -> Job:
-    hydra_config = HydraConfig.get()
-    started_in = Path(hydra_config.runtime.cwd)
+    node = HydraConfig.get()
+    started_in, is_sweep = Path(node.runtime.cwd), node.mode == RunMode.MULTIRUN
+    folder, overrides = Path(node.runtime.output_dir), as_typed(node.overrides.task)
+    check_package_headers(request.folders, node.runtime.choices)
+    if "://" in (wanted := node.sweep.dir if is_sweep else node.run.dir):
+        with suppress(OSError):
+            os.removedirs(folder)  # Hydra has made it already
+        refuse_url(f"hydra.{'sweep' if is_sweep else 'run'}.dir", wanted)
+    _register_users_resolvers(composed, request.workdir or str(started_in))
     for group, key in _PATH_KEYS:
         path = OmegaConf.select(composed, f"{group}.{key}")
         if isinstance(path, str) and "://" not in path:
-            composed[group][key] = str(started_in / Path(path).expanduser()).replace("${", r"\${")
+            composed[group][key] = escaped(str(started_in / Path(path).expanduser()))
     config = cast(Config, OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
-    written = {dotted(k): str(v) for k, v in leaves(OmegaConf.to_container(composed))}
-    folder, overrides = Path(hydra_config.runtime.output_dir), list(hydra_config.overrides.task)
-    is_sweep = hydra_config.mode == RunMode.MULTIRUN
+    written = {
+        k: str(v) for k, v in flatten(cast(Config, OmegaConf.to_container(composed))).items()
+    }
+    hydra_node = snapshot(node)
+    hydra_node["runtime"]["cwd"] = request.workdir or str(started_in)
+    limit = wall_time("launch.time_limit", OmegaConf.select(composed, "launch.time_limit"))
     return Job(
         config,
         links={key: text for key, text in written.items() if _LINK.fullmatch(text)},
         references=sorted({*_REFERENCE.findall(" ".join(written.values())), *request.references}),
         folder=str(folder),
-        name=_name(overrides, request) or folder.name,
+        name=job_name(overrides, request) or folder.name,
         overrides=overrides,
         workdir=request.workdir or str(Path.cwd()),
-        sweep=str(started_in / hydra_config.sweep.dir) if is_sweep else None,
-        env=dict(hydra_config.job.env_set),
-        deadline=_deadline(OmegaConf.select(composed, "launch.time_limit")),
+        sweep=str(started_in / node.sweep.dir) if is_sweep else None,
+        env=dict(node.job.env_set),
+        deadline=None if limit is None else time.time() + limit,
+        hydra=hydra_node,
     )
 
 
-def _deadline(limit: object) -> float | None:
-    if limit is None:
-        return None
-    if (seconds := wall_seconds("launch.time_limit", limit)) is None:
-        raise UserError(
-            f"launch.time_limit={limit} is not wall time. Write it as 90minutes or 4hours."
-        )
-    return time.time() + seconds
+def _register_users_resolvers(composed: DictConfig, workdir: str) -> None:
+    path = list(sys.path)
+    sys.path.append(workdir)
+    try:
+        for name, target in (composed.get("resolvers") or {}).items():
+            function = target_of({"_target_": target}, f"resolvers.{name}")
+            OmegaConf.register_new_resolver(name, function, replace=True)
+    finally:
+        sys.path[:] = path

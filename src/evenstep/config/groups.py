@@ -1,8 +1,14 @@
 """The `conf/` folder and its groups. Imports nothing slow, so that `--help` returns at once."""
 
+import os
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import evenstep
+from evenstep.errors import UserError
+
+_HIDDEN_HEADER = re.compile(rb"^---.*\n(?:[ \t]*(?:#.*)?\r?\n)*?#\s*@package", re.MULTILINE)
 
 
 def conf_folder() -> Path:
@@ -28,3 +34,20 @@ def description(choice: Path) -> str:
         if "@package" not in line:
             return line.lstrip("# ") if line.startswith("#") else ""
     return ""
+
+
+def config_files(folder: Path) -> Iterator[Path]:
+    """Only as deep as groups go, since `--config-dir` may name a folder that holds much else."""
+    return (path for depth in ("", "*/", "*/*/") for path in folder.glob(f"{depth}*.yaml"))
+
+
+def check_package_headers(folders: list[Path], choices: Mapping[str, object]) -> None:
+    """Hydra stops reading a file's header at `---`, and would put its keys in the wrong place."""
+    for group, choice in choices.items():
+        name = f"{group.lstrip('+').partition('@')[0]}/{choice}.yaml"
+        path = next((f / name for f in folders if os.path.isfile(f / name)), None)  # noqa: PTH113 (never raises)
+        if path is not None and _HIDDEN_HEADER.search(path.read_bytes()):
+            raise UserError(
+                f"{path} has `---` above `# @package`, so Hydra does not see that line.\n"
+                "Remove the `---`, or move it below."
+            )

@@ -23,6 +23,8 @@ def explained(request: Request) -> Iterator[None]:
         raise UserError(_reworded(error, request)) from error
     except yaml.YAMLError as error:
         raise UserError(f"a config file is not valid YAML: {error}") from error
+    except RecursionError as error:
+        raise UserError("a config file is nested too deeply to be read. Flatten it.") from error
     except UnicodeDecodeError as error:
         raise UserError("a config file is not UTF-8 text. Save it as UTF-8.") from error
     except OSError as error:

@@ -1,4 +1,4 @@
-"""What makes two configs the same experiment. Resume, fork, sweeps and searches all ask here.
+"""What makes two configs the same experiment. Resume, fork, sweeps and reports all ask here.
 
 When you add a key to a file in `conf/`, add it to `NEUTRAL` too. Otherwise runs that were saved
 without it count as another experiment, and finished sweep jobs train again.
@@ -10,13 +10,19 @@ from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from evenstep.config.trees import Config, flatten, is_under
+from evenstep.config.trees import Config, flatten
+from evenstep.names import is_under
 
 # Each key added since format 1, and the value with which a run behaves as it did without the key.
 # While a key has this value, it is left out of the identity. If its default is another value,
 # older runs still resume with this one, and a `train` with the default is a new experiment.
 # `*` stands for any text, as in `dataset.*.encoding`.
-NEUTRAL: dict[str, Any] = {}
+NEUTRAL: dict[str, Any] = {
+    "keep_in_eval": [],
+    "augment.*masks": True,
+    "launch.stall_limit": None,
+    "resolvers": {},
+}
 
 # `_target_` strings whose code has moved, and where it is now.
 TARGET_ALIASES = {
@@ -31,7 +37,7 @@ TARGET_ALIASES = {
 # These say how a run is carried out, and not what it is. A resume may change them freely.
 FREE_AT_RESUME = (
     *("launch", "loader", "logger", "checkpoint", "compile", "search", "val_batch_size"),
-    *("find_unused_parameters", "dataset.download", "parent.run"),
+    *("find_unused_parameters", "dataset.download", "parent.run", "resolvers"),
     *("schedule.log_every", "schedule.checkpoint_every", "schedule.validate_every"),
 )
 # These leave the records as they are. A resume may change them, and says so.
@@ -43,11 +49,17 @@ EXTENDS_A_RUN = ("schedule.length", "best.patience")
 DEFINES_THE_OPTIMIZER = ("optimizer._target_", "param_groups", "task._target_")
 DEFINES_THE_STREAM = ("dataset", "sampler", "seed")
 
-# A sweep's job is the same job, and a search the same search, under other values of these.
-NOT_IN_A_JOB = (
-    *("hydra", "logger", "search"),
-    *("launch.slots", "launch.max_restarts", "launch.time_limit"),
+# A sweep's job is the same job under other values of these, unless the sweep varies them.
+NOT_IN_A_DIGEST = (
+    *("hydra", "logger", "search", "resolvers"),
+    *("launch.slots", "launch.max_restarts", "launch.time_limit", "launch.stall_limit"),
 )
+# And of these. They are in the digest of format 1, so such a job is found by its saved config.
+NOT_IN_A_JOB = (
+    *NOT_IN_A_DIGEST,
+    *("loader.workers", "loader.prefetch", "checkpoint.keep", "dataset.download"),
+)
+# A search is the same search under other values of these.
 NOT_IN_A_SEARCH = ("hydra", "logger", "search", "launch")
 
 Differences = dict[str, tuple[Any, Any]]  # by key: the old value and the new one
@@ -57,9 +69,10 @@ def current_target(name: str) -> str:
     return TARGET_ALIASES.get(name, name)
 
 
-def job_digest(written: Config, resolve: Callable[[str], Any]) -> str:
+def job_digest(written: Config, resolve: Callable[[str], Any], varied: tuple[str, ...] = ()) -> str:
     """Names a sweep's job. `written` is its config before interpolation, and `resolve` a key's."""
-    counted = {k: v for k, v in flatten(written).items() if not is_under(k, NOT_IN_A_JOB)}
+    flat = flatten(written).items()
+    counted = {k: v for k, v in flat if is_under(k, varied) or not is_under(k, NOT_IN_A_DIGEST)}
     text = json.dumps(_canonical(counted, resolve), sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:8]
 
@@ -74,6 +87,22 @@ def differences(
         for key in before | after
         if not _is_same_value(before.get(key), after.get(key))
         if not (key in old_links and old_links[key] == new_links.get(key))
+    }
+
+
+def is_same_job(changes: Differences, varied: tuple[str, ...]) -> bool:
+    return not without(changes, NOT_IN_A_JOB) and not touches(changes, varied)
+
+
+def defining_values(config: Config, links: Mapping[str, str]) -> Config:
+    """The keys that say what an experiment is. A report averages only runs that agree in them."""
+    flat = flatten(config)
+    return {
+        key: value
+        for key, value in _canonical(flat, flat.__getitem__).items()
+        if key not in links
+        and not is_under(key, FREE_AT_RESUME)
+        and not _is_same_value(value, None)
     }
 
 

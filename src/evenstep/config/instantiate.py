@@ -1,7 +1,8 @@
 """Makes the object that a node's `_target_` names.
 
-Unlike `hydra.utils.instantiate` it checks the arguments first, passes plain lists and dicts, and
-adds what the engine offers (the plan, the seed, the dataset's size) to targets that name it.
+Unlike `hydra.utils.instantiate` it checks the arguments first, and adds what the engine offers (the
+plan, the seed, the dataset's size) to targets that name it. Lists and dicts arrive plain, unless
+`_convert_: none` or an annotation asks for OmegaConf's.
 """
 
 import functools
@@ -14,11 +15,13 @@ from types import ModuleType
 from typing import Any
 
 from hydra.utils import get_object
+from omegaconf import DictConfig, ListConfig, OmegaConf
 
+from evenstep.config.hydra_runtime import escaped
 from evenstep.config.identity import current_target
-from evenstep.config.trees import is_under
-from evenstep.config.typecheck import checked_arguments, parameters_of
+from evenstep.config.typecheck import checked_arguments, hints_of, parameters_of
 from evenstep.errors import UserError, nearest
+from evenstep.names import is_under
 
 Offers = Mapping[str, Callable[[], Any]]
 
@@ -36,30 +39,68 @@ def check_arguments(tree: Any, key: str, offered: Collection[str] = ()) -> None:
     """Refuses what `instantiate` would, without calling anything."""
     if is_node(tree):
         _arguments(tree, key, offered)
+        if not tree.get("_recursive_", True):  # the target instantiates what is inside, or not
+            return
     if isinstance(tree, dict | list):
         for name, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
             check_arguments(value, f"{key}.{name}", offered)
 
 
-def instantiate(tree: Any, key: str, offers: Offers | None = None) -> Any:
+def instantiate(
+    tree: Any, key: str, offers: Offers | None = None, convert: str | None = None
+) -> Any:
+    """`convert` is the `_convert_` of a node above."""
     offers = offers or {}
     if isinstance(tree, list | tuple):
-        return type(tree)(instantiate(each, f"{key}.{n}", offers) for n, each in enumerate(tree))
+        return type(tree)(instantiate(v, f"{key}.{n}", offers, convert) for n, v in enumerate(tree))
     if not isinstance(tree, dict):
         return tree
     if not is_node(tree):
-        return {name: instantiate(each, f"{key}.{name}", offers) for name, each in tree.items()}
+        return {name: instantiate(v, f"{key}.{name}", offers, convert) for name, v in tree.items()}
     target, arguments = target_of(tree, key), _arguments(tree, key, offers)
+    positional, convert = tree.get("_args_", []), tree.get("_convert_", convert)
+    if convert not in (None, "none", "partial", "object", "all"):
+        raise UserError(f"{key}._convert_={convert}, but it must be none, partial, object or all.")
     if tree.get("_recursive_", True):
-        arguments = instantiate(arguments, key, offers)
+        arguments = instantiate(arguments, key, offers, convert)
+        positional = instantiate(positional, key, offers, convert)
+    elif convert is None:
+        arguments = {name: _with_attributes(value) for name, value in arguments.items()}
+    hints = hints_of(target)
+    for name, value in arguments.items():
+        if convert == "none" or hints.get(name) in (DictConfig, ListConfig):
+            arguments[name] = _as_omegaconf(value)
+    if convert == "none":
+        positional = list(map(_as_omegaconf, positional))
     for name in parameters_of(target) or ():
         if name in offers and name not in arguments:
             arguments[name] = offers[name]()
-    call = functools.partial(target, *instantiate(tree.get("_args_", []), key, offers), **arguments)
+    call = functools.partial(target, *positional, **arguments)
     if tree.get("_partial_"):
         return call
     with config_errors(key):
         return call()
+
+
+class _Node(dict[str, Any]):
+    """Code written for `_recursive_: false` reads `node.lr` as often as `node["lr"]`."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+def _with_attributes(value: Any) -> Any:
+    if isinstance(value, dict):
+        return _Node({name: _with_attributes(each) for name, each in value.items()})
+    return list(map(_with_attributes, value)) if isinstance(value, list) else value
+
+
+def _as_omegaconf(value: Any) -> Any:
+    if not isinstance(value, dict | list):
+        return value
+    return OmegaConf.create(escaped(value), flags={"allow_objects": True})
 
 
 @contextmanager

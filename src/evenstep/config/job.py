@@ -9,6 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from omegaconf import DictConfig
+
+from evenstep.config.hydra_runtime import as_current, whole_config
 from evenstep.config.trees import Config
 from evenstep.environment import environment
 from evenstep.tracking.run_folder import Status
@@ -36,11 +39,16 @@ class Job:
     deadline: float | None = None  # of `launch.time_limit`, as a Unix time
     may_extend: bool = False  # whether it may continue a finished run
     live: bool = True  # whether this job has the terminal to itself
+    side_by_side: bool = False  # with other jobs, so that the engine prints only to `train.log`
+    hydra: Config = field(default_factory=dict)  # Hydra's own node
 
     def metadata(self) -> dict[str, Any]:
         """What `run.json` keeps of it."""
         kept = ("name", "overrides", "workdir", "sweep", "links", "references")
         return {name: getattr(self, name) for name in kept}
+
+    def whole_config(self) -> DictConfig:
+        return whole_config(self.config, self.hydra, self.folder)
 
     def remove_folder_if_empty(self) -> None:
         """Hydra makes it while composing, before it is known whether the job will run there."""
@@ -55,7 +63,7 @@ class Job:
             os.chdir(self.workdir)
         sys.path += [self.workdir, str(here)]
         try:
-            with environment(self.env):
+            with environment(self.env), as_current(self.whole_config):
                 yield
         finally:
             os.chdir(here)

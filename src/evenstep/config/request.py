@@ -6,15 +6,17 @@ import secrets
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NoReturn
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import ChoiceSweep, IntervalSweep, Override, RangeSweep
 from hydra.errors import HydraException
 
 from evenstep.config.groups import conf_folder
 from evenstep.errors import UserError
 
-LAUNCHER_KEYS = ("hydra/launcher", "hydra.launcher")
+_FOLDER_KEYS = ("hydra.run.dir", "hydra.sweep.dir")
+_LR_SCALE = "param_groups.lr_scale."
 _PATH_OVERRIDE = re.compile(r"([+]*[\w.]*(?:\.|_)(?:root|dir|file|run|path))=(.+)", re.DOTALL)
 
 
@@ -70,6 +72,7 @@ def read_request(arguments: list[str]) -> Request:
         if (value := getattr(flags, name))
     ]
     overrides = [_with_path_quoted(each, flags.multirun) for each in flags.overrides]
+    _check(overrides)
     varied = [key_of(each) for each in overrides if parse(each).is_sweep_override()]
     return Request(
         overrides,
@@ -78,6 +81,27 @@ def read_request(arguments: list[str]) -> Request:
         flags.config_name,
         printing,
         varied=varied,
+    )
+
+
+def _check(overrides: list[str]) -> None:
+    keys = list(map(key_of, overrides))
+    for key, override in zip(keys, overrides, strict=True):
+        if key in _FOLDER_KEYS and "://" in override:
+            refuse_url(key, override.partition("=")[2])
+        inner = next((each for each in keys if each.startswith(f"{key}.")), None)
+        if key.startswith(_LR_SCALE) and inner:
+            names = [each.removeprefix(_LR_SCALE) for each in (key, inner)]
+            raise UserError(
+                f"Hydra would replace {key} with {inner}, and keep only one.\nWrite them as one "
+                f"dict: '+param_groups.lr_scale={{{names[0]}:A,{names[1]}:B}}'"
+            )
+
+
+def refuse_url(key: str, value: str) -> NoReturn:
+    raise UserError(
+        f"{key}={value} is a URL, but a run needs a folder on a local or shared disk.\n"
+        "Name one, and copy it to the store afterwards."
     )
 
 
@@ -111,5 +135,23 @@ def _with_path_quoted(override: str, multirun: bool) -> str:
     if match is None or match[2][0] in "'\"[{" or "${" in match[2] or match[2] == "null":
         return override
     key, path = match.groups()
+    if _is_number_or_switch(key.lstrip("+"), path):  # as for `drop_path` and `dry_run`
+        return override
     is_list = multirun and "," in path and not key.startswith("hydra.") and not Path(path).exists()
     return f"{key}={','.join(map(quoted, path.split(',') if is_list else [path]))}"
+
+
+def _is_number_or_switch(key: str, text: str) -> bool:
+    if key.startswith("hydra.") or key in ("dataset.root", "dataset.file", "parent.run"):
+        return False
+    try:
+        override = parse(f"{key}={text}")
+    except UserError:
+        return False
+    if isinstance(value := override.value(), RangeSweep | IntervalSweep):
+        return True
+    is_folder = key.endswith((".root", ".dir", ".file"))  # which may well be called 2024
+    kinds = (bool, float) if is_folder else (bool, float, int, type(None))
+    return all(
+        isinstance(v, kinds) for v in (value.list if isinstance(value, ChoiceSweep) else [value])
+    )

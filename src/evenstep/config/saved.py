@@ -10,9 +10,10 @@ from omegaconf import OmegaConf
 from evenstep.config import identity
 from evenstep.config.compose import compose_dry
 from evenstep.config.groups import conf_folder, groups
+from evenstep.config.hydra_runtime import escaped
 from evenstep.config.job import Job
 from evenstep.config.request import Request, key_of
-from evenstep.config.trees import Config, map_texts
+from evenstep.config.trees import Config
 from evenstep.errors import UserError
 from evenstep.tracking.run_folder import RunFolder
 
@@ -44,9 +45,7 @@ class SavedRun:
             )
         chosen |= {"augment"} if "dataset" in chosen else set()
         base = cast(Config, OmegaConf.to_container(OmegaConf.load(conf_folder() / "config.yaml")))
-        linked = map_texts(
-            identity.with_added_keys(self.config, base), lambda text, _: text.replace("${", r"\${")
-        )
+        linked = escaped(identity.with_added_keys(self.config, base))
         for key, link in self.metadata["links"].items():
             _relink(linked, key.split("."), link)
         # A key of the user's own that `conf/` has gained matters only to a newly chosen group.
@@ -71,6 +70,10 @@ class SavedRun:
 
     def differences(self, job: Job) -> identity.Differences:
         return identity.differences(self.config, job.config, self.metadata["links"], job.links)
+
+
+def defining_values(folder: RunFolder) -> Config:
+    return identity.defining_values(folder.read_config(), folder.read("run")["links"])
 
 
 def _relink(tree: Any, path: list[str], link: str) -> None:

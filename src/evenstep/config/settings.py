@@ -6,16 +6,17 @@ from typing import Any, Literal
 import torch
 
 from evenstep.clock import Schedule
-from evenstep.clock.durations import DurationText
+from evenstep.clock.durations import DurationText, wall_time
 from evenstep.config.job import Job
-from evenstep.config.trees import is_under
 from evenstep.config.typecheck import checked_arguments
-from evenstep.errors import UserError, require_at_least
+from evenstep.errors import UserError, require_at_least, require_at_most
+from evenstep.names import is_under
 from evenstep.sources.splits import Holdout
 from evenstep.training.best import BestConfig
 from evenstep.training.step_config import StepConfig
 
 Node = dict[str, Any]
+MAX_JOBS = 10_000  # of one sweep
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,12 +35,15 @@ class LaunchConfig:
     device: Literal["auto", "cpu", "cuda"] = "auto"
     max_restarts: int = 0
     time_limit: DurationText | None = None
+    stall_limit: DurationText | None = None
     slots: int | None = None
 
     def __post_init__(self) -> None:
         for key, least in {"nproc": 1, "max_restarts": 0, "slots": 1}.items():
             if (value := getattr(self, key)) is not None:
                 require_at_least(f"launch.{key}", value, least)
+        require_at_most("launch.nproc", self.nproc or 1, 1024)
+        wall_time("launch.stall_limit", self.stall_limit)
 
     @property
     def gpus(self) -> int:
@@ -73,6 +77,7 @@ class SearchConfig:
 
     def __post_init__(self) -> None:
         require_at_least("search.trials", self.trials, 1)
+        require_at_most("search.trials", self.trials, MAX_JOBS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +100,7 @@ class Settings(StepConfig):
     task: Node
     optimizer: Node
     lr: Node
+    resolvers: dict[str, str] = field(default_factory=dict)
     logger: dict[str, Node | None] = field(default_factory=dict)
 
 

@@ -1,10 +1,11 @@
 """Hydra's sweep grammar (`a=1,2`, `range`, `interval`), as plain values."""
 
+import math
 from dataclasses import dataclass, replace
 
 from hydra.core.override_parser.types import ChoiceSweep, IntervalSweep, RangeSweep
 
-from evenstep.config.request import LAUNCHER_KEYS, Request, parse
+from evenstep.config.request import Request, parse
 from evenstep.errors import UserError
 
 
@@ -31,7 +32,7 @@ def swept_values(text: str) -> Interval | range | list[str]:
 def first_job(request: Request) -> Request:
     """One job of a sweep. An interval or a glob has no first value yet, and is left out."""
     overrides = []
-    for text in request.without(*LAUNCHER_KEYS).overrides:
+    for text in request.overrides:
         override = parse(text)
         if not override.is_sweep_override():
             overrides.append(text)
@@ -39,3 +40,15 @@ def first_job(request: Request) -> Request:
             first = next(iter(override.sweep_string_iterator()))
             overrides.append(f"{text.partition('=')[0]}={first}")
     return replace(request, overrides=overrides, multirun=False)
+
+
+def count_jobs(overrides: list[str]) -> int:
+    """Of a grid, without listing them. A glob or an interval counts as one."""
+    count = 1
+    for text in overrides:
+        sweep = parse(text).value()
+        if isinstance(sweep, ChoiceSweep):
+            count *= len(sweep.list)
+        elif isinstance(sweep, RangeSweep) and sweep.step:
+            count *= max(0, math.ceil(((sweep.stop or 0) - (sweep.start or 0)) / sweep.step))
+    return count

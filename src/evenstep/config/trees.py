@@ -27,10 +27,6 @@ def dotted(path: KeyPath) -> str:
     return ".".join(map(str, path))
 
 
-def is_under(key: str, parents: tuple[str, ...]) -> bool:
-    return any(f"{key}.".startswith(f"{parent}.") for parent in parents)
-
-
 def flatten(tree: Config) -> Config:
     """Each leaf by its dotted key."""
     return {dotted(path): value for path, value in leaves(tree)}

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import math
+import re
 import types
 import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -34,12 +35,12 @@ def checked_arguments(
         return dict(given)
     named = {n: p for n, p in parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    prefix, hints = f"{key}." if key else "", _hints(target)
-    arguments = dict(given)
+    prefix, hints = f"{key}." if key else "", hints_of(target)
+    arguments, target_name = dict(given), getattr(target, "__name__", "the target")
     for name, value in given.items():
         if name not in named and not takes_any:
             advice = nearest(str(name), named.keys() - set(supplied or ()), prefix)
-            owner = f"an argument of {target.__name__}"
+            owner = f"an argument of {target_name}"
             owner = "a key of this config" if dataclasses.is_dataclass(target) else owner
             raise UserError(f"{prefix}{name} is not {owner}.\n{advice}")
         if name in named and not (value is None and named[name].default is None):
@@ -48,7 +49,7 @@ def checked_arguments(
         is_given = supplied is None or name in given or name in supplied
         if parameter.default is parameter.empty and not is_given:
             raise UserError(
-                f"{prefix}{name} is missing, and {target.__name__} needs it.\n"
+                f"{prefix}{name} is missing, and {target_name} needs it.\n"
                 f"Add it to the config file, or write +{prefix}{name}=..."
             )
     return arguments
@@ -70,6 +71,8 @@ def conform(value: Any, annotation: Any, key: str) -> Any:
         return _converted(value, annotation, key)
     except _Mismatch:
         shown = "null" if value is None else str(value).lower() if type(value) is bool else value
+        if isinstance(value, str) and re.fullmatch(r"[-+\d._e]+|true|false|null", value):
+            shown = f'"{value}", which is text (remove any quotes)'
         raise UserError(f"{key}={shown}, but it must be {_described(annotation)}.") from None
 
 
@@ -137,7 +140,7 @@ def _described(annotation: Any) -> str:
     return "null" if origin is type(None) else _SCALARS.get(origin, "a set of keys and values")
 
 
-def _hints(target: Any) -> dict[str, Any]:
+def hints_of(target: Any) -> dict[str, Any]:
     is_plain_class = isinstance(target, type) and not dataclasses.is_dataclass(target)
     try:
         return typing.get_type_hints(

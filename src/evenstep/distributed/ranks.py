@@ -12,6 +12,7 @@ import torch
 from torch import distributed as dist
 
 from evenstep.errors import SharedError, UserError
+from evenstep.serialization import load
 
 # The others wait this long for a rank that downloads or indexes a dataset.
 _HOST_TIMEOUT = timedelta(hours=6)
@@ -25,6 +26,7 @@ class Ranks:
     local_size: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     host_group: dist.ProcessGroup | None = None  # gloo, so that its collectives wait for no GPU
+    store: dist.Store | None = None  # torchrun's, which answers even while the ranks hang
 
     @property
     def is_rank_zero(self) -> bool:
@@ -41,7 +43,7 @@ class Ranks:
         for rank, size in enumerate(sizes):
             content = mine if rank == self.rank else torch.empty(int(size), dtype=torch.uint8)
             dist.broadcast(content, rank, group=self.host_group)
-            values.append(torch.load(io.BytesIO(content.numpy().tobytes()), weights_only=True))
+            values.append(load(io.BytesIO(content.numpy().tobytes())))
         return values
 
     def broadcast(self, value: Any) -> Any:
@@ -109,4 +111,4 @@ def join(device_kind: str, store: dist.Store | None) -> Ranks:
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
     host_group: Any = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return Ranks(rank, world_size, local_rank, local_size, device, host_group)
+    return Ranks(rank, world_size, local_rank, local_size, device, host_group, store)

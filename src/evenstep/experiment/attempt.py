@@ -1,51 +1,81 @@
 """One attempt on one rank: from a start or a resume until the run finishes, stops or fails."""
 
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+from evenstep.clock.durations import wall_time
+from evenstep.config.hydra_runtime import configure_logging
 from evenstep.config.job import Job, Outcome
 from evenstep.distributed.ranks import Ranks
 from evenstep.errors import SharedError
 from evenstep.experiment.factory import Factory
 from evenstep.experiment.fork import inherit
-from evenstep.experiment.outcome import already_finished, train_to_outcome
+from evenstep.experiment.outcome import (
+    already_finished,
+    explained_by_loaders,
+    give_up,
+    train_to_outcome,
+)
 from evenstep.experiment.plan_summary import summarize
 from evenstep.experiment.preflight import check_ranks_agree, preflight
+from evenstep.experiment.record_checks import Findings, check_records
 from evenstep.experiment.resume import ResumeState, check_checkpoint, find_resume_state
 from evenstep.experiment.run_files import start_tracking
 from evenstep.experiment.wiring import Experiment, build_experiment, build_run
+from evenstep.sources.contents import Contents, contents_of_splits
 from evenstep.tracking.console import Console
+from evenstep.tracking.output import RunLog, showing_logs, teeing
 from evenstep.tracking.run_folder import RunFolder
 from evenstep.training.determinism import deterministic_algorithms
 from evenstep.training.run import Run
+from evenstep.training.watchdog import Watchdog
 
 
-def run_attempt(job: Job, ranks: Ranks) -> Outcome:
+def run_attempt(job: Job, ranks: Ranks, on_hang: Callable[[Exception], None]) -> Outcome:
+    """`on_hang` is called from another thread, and must end the process."""
     with ExitStack() as cleanup:
-        folder = RunFolder(Path(job.folder))
+        folder, log = RunFolder(Path(job.folder)), cleanup.enter_context(closing(RunLog()))
+        console = Console(log if ranks.is_rank_zero else None, job.live, job.side_by_side)
         cleanup.enter_context(job.in_workdir())
-        factory = Factory(job, ranks)
-        cleanup.callback(factory.close)
+        factory = cleanup.enter_context(closing(Factory(job, ranks)))
         resume = _lock_and_read(folder, job, ranks, cleanup)
         if resume.finished is not None:
-            return already_finished(resume.finished, folder, ranks)
+            return already_finished(resume.finished, folder, job, ranks)
+        cleanup.enter_context(teeing(log, f"[{job.name}] " if job.side_by_side else ""))
+        if not configure_logging(job.hydra):
+            cleanup.enter_context(showing_logs(log, job.hydra["verbose"]))
         if factory.settings.deterministic:
             cleanup.enter_context(deterministic_algorithms())
+        watchdog = Watchdog(ranks, job.deadline, on_hang)
+        cleanup.enter_context(watchdog.watching())
+        cleanup.enter_context(explained_by_loaders(factory))
 
-        experiment, plan = _build_on_local_rank_zero_first(factory)
-        inherited = _check_or_inherit(experiment, folder, resume)
-        run = build_run(experiment, Console(folder.log if ranks.is_rank_zero else None, job.live))
+        experiment, data = _build_on_local_rank_zero_first(factory, resume)
+        watchdog.beat()
+        watchdog.stall_limit = wall_time("launch.stall_limit", factory.settings.launch.stall_limit)
+        watchdog.loader_activity = lambda: next(
+            filter(None, (each.activity() for each in factory.loaders)), None
+        )
+        plan, inherited = _plan_and_check(experiment, folder, resume, data)
+        run = build_run(experiment, console, watchdog)
         cleanup.callback(run.batches.close)
         _restore(run, resume.checkpoint or inherited)
-        run.checkpoints.last_step = resume.last_step
+        run.data, run.checkpoints.last_step = data, resume.last_step
+        run.check_state_is_loadable()
         check_ranks_agree(experiment)
 
         ranks.barrier()  # after it every rank can save, so a stop signal may wait for a save
         with run.stop.listening():
             with ranks.share_errors():
                 if ranks.is_rank_zero:
-                    start_tracking(experiment, run, folder, plan, resume)
+                    with folder.writing():
+                        log.open(folder.log)
+                        start_tracking(experiment, run, folder, plan, resume)
+                    watchdog.give_up = lambda error: give_up(run, folder, error, on_hang)
+            if not ranks.is_rank_zero:
+                log.open(folder.log if folder.log.exists() else None)
             # `last.pt` must be where the run resumes from, and not a parent's or an older file.
             fell_back = resume.checkpoint is not None and resume.last_step is None
             return train_to_outcome(experiment, run, folder, fell_back or inherited is not None)
@@ -61,36 +91,45 @@ def _lock_and_read(folder: RunFolder, job: Job, ranks: Ranks, cleanup: ExitStack
     return ResumeState(**ranks.broadcast(vars(resume)))
 
 
-def _build_on_local_rank_zero_first(factory: Factory) -> tuple[Experiment, dict[str, Any]]:
+def _build_on_local_rank_zero_first(
+    factory: Factory, resume: ResumeState
+) -> tuple[Experiment, Contents]:
     """One rank on each node downloads and indexes the data, and the rest then find it done."""
+    data: Contents = {}
     for goes_first in (True, False):
         with factory.ranks.share_errors():
             if (factory.ranks.local_rank == 0) == goes_first:
                 experiment = build_experiment(factory)
+                if resume.checkpoint is not None and resume.checkpoint["bookmark"] is not None:
+                    experiment.pipeline.loader.bookmark = resume.checkpoint["bookmark"]
                 preflight(experiment)
-                plan = summarize(experiment)
                 for loader in factory.loaders:
                     loader.prepare()
-    return experiment, plan
+                if factory.ranks.is_rank_zero:
+                    data = contents_of_splits(experiment.splits)
+    return experiment, data
 
 
-def _check_or_inherit(
-    experiment: Experiment, folder: RunFolder, resume: ResumeState
-) -> dict[str, Any] | None:
-    """Checks the run's own checkpoint or, if it has none, returns what a fork starts from."""
-    ranks, inherited = experiment.factory.ranks, None
+def _plan_and_check(
+    experiment: Experiment, folder: RunFolder, resume: ResumeState, data: Contents
+) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """On rank 0: the plan. On every rank: what a fork starts from, if it has no checkpoint yet."""
+    ranks, plan, inherited = experiment.factory.ranks, {}, None
     with ranks.share_errors():
-        if ranks.is_rank_zero and resume.checkpoint is not None:
-            resume.notes += check_checkpoint(experiment, folder, resume.checkpoint)
-        elif ranks.is_rank_zero and experiment.settings.parent.run is not None:
-            inherited, resume.metadata["parent"], notes = inherit(experiment)
-            resume.notes += notes
-    return ranks.broadcast(inherited)
+        if ranks.is_rank_zero and resume.checkpoint is not None:  # it reads no earlier record
+            resume.notes += check_checkpoint(experiment, folder, resume.checkpoint, data)
+            plan = summarize(experiment, Findings())
+        elif ranks.is_rank_zero:
+            plan = summarize(experiment, check_records(experiment))
+            if experiment.settings.parent.run is not None:
+                inherited, resume.metadata["parent"], notes = inherit(experiment)
+                resume.notes += notes
+    return plan, ranks.broadcast(inherited)
 
 
 def _restore(run: Run, state: dict[str, Any] | None) -> None:
     if state is not None:
         try:
             run.load_state_dict(run.state_dict() | state)
-        except (RuntimeError, ValueError) as error:
+        except (RuntimeError, ValueError, AttributeError) as error:
             raise SharedError(f"the checkpoint does not fit the model: {error}") from error

@@ -25,10 +25,14 @@ def dry_run(arguments: list[str]) -> Iterator[Factory]:
         jobs = [replace(job, folder="") for job in compose_dry(read_request(arguments))]
     for job in jobs:
         launch = check_job(job, ranks_used).launch
-        ranks = Ranks(device=pick_device(launch.device if launch.gpus else "cpu"))
-        with job.in_workdir(), closing(Factory(job, ranks, ranks_used or launch.ranks)) as factory:
-            yield factory
+        with job.in_workdir():
+            ranks = Ranks(device=pick_device(launch.device if launch.gpus else "cpu"))
+            with closing(Factory(job, ranks, ranks_used or launch.ranks)) as factory:
+                yield factory
 
 
 def _is_run(argument: str) -> bool:
-    return not argument.startswith("-") and ("=" not in argument or Path(argument).is_dir())
+    deletes_a_key = argument.startswith("~") and not argument.startswith("~/")
+    if argument.startswith("-") or deletes_a_key:
+        return False
+    return "=" not in argument or Path(argument).is_dir()

@@ -27,6 +27,7 @@ from evenstep.sources.labels import classes_of, targets_of
 from evenstep.sources.parts import parts_of
 from evenstep.sources.splits import Splits, choose_splits, is_iterable, length_of
 from evenstep.training import Task
+from evenstep.training.optimization import check_needs_no_closure
 from evenstep.training.pipeline import Pipeline, build_pipeline, check_sampler_for_iterable
 from evenstep.training.validation import Validation
 
@@ -109,10 +110,14 @@ class Factory:
     def task(self) -> Task:
         return with_defaults(self._instantiate_seeded("task"), Task, "task")
 
-    def optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-        make = instantiate({**self.settings.optimizer, "_partial_": True}, "optimizer")
+    def optimizer(
+        self, groups: list[dict[str, Any]], node: Config | None = None
+    ) -> torch.optim.Optimizer:
+        make = instantiate({**(node or self._node("optimizer")), "_partial_": True}, "optimizer")
         with config_errors("optimizer"):
-            return make(groups)
+            optimizer = make(groups)
+        check_needs_no_closure(type(optimizer))
+        return optimizer
 
     def validation(self, dataset: Any, split: str, augment: Augment, task: Task) -> Validation:
         settings, ranks = self.settings, self.ranks

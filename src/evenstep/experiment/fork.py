@@ -4,11 +4,14 @@ import bisect
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from evenstep.config import identity
 from evenstep.config.saved import SavedRun
 from evenstep.errors import UserError
 from evenstep.experiment.wiring import Experiment
 from evenstep.training.checkpoints import Checkpoints, read_checkpoint
+from evenstep.training.optimizer_state import with_new_hyperparameters
 
 
 def inherit(experiment: Experiment) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
@@ -22,17 +25,9 @@ def inherit(experiment: Experiment) -> tuple[dict[str, Any], dict[str, Any], lis
     origin = {"run": wanted.run, "id": parent.metadata["id"], "checkpoint": path.name}
     origin |= {"step": theirs["step"], "take": wanted.take}
 
-    own = experiment.model.state_dict()
-    fitting = {k: v for k, v in theirs["model"].items() if k in own and v.shape == own[k].shape}
-    fresh = [name for name in own if name not in fitting]
-    if not fitting or (fresh and wanted.take == "all"):
-        fix = "To take what fits, set parent.take=weights." if fitting else "Use the same model."
-        raise UserError(f"{path} has no weights that fit the model's {fresh[0]}.\n{fix}")
+    state, notes = _weights_that_fit(experiment, theirs, path)
     if wanted.take == "weights":
-        notes = [f"Starting from the weights of {path}."]
-        if fresh:
-            notes.append(f"{len(fresh)} tensor(s) do not fit and start afresh: {fresh[0]}, ...")
-        return {"model": own | fitting, "ema": None}, origin, notes
+        return state | {"ema": None}, origin, [f"Starting from the weights of {path}.", *notes]
 
     plan = experiment.plan
     starts = range(plan.total_steps + 1)
@@ -46,13 +41,59 @@ def inherit(experiment: Experiment) -> tuple[dict[str, Any], dict[str, Any], lis
             "Make it longer, or start at step 0 with parent.take=weights."
         )
     changed = parent.differences(experiment.factory.job)
-    state = {name: theirs[name] for name in ("model", "ema", "scaler")} | {"step": step}
+    state |= {"ema": theirs["ema"], "scaler": theirs["scaler"], "step": step}
     rate = experiment.lr_at(step + 1)
-    notes = [f"Forked from {path}, at step {step:,} of this plan. The LR starts at {rate:.4g}."]
-    if not identity.touches(changed, identity.DEFINES_THE_OPTIMIZER):
-        state |= {"optimizer": theirs["optimizer"], "task": theirs["task"]}
-    else:
+    notes.insert(
+        0, f"Forked from {path}, at step {step:,} of this plan. The LR starts at {rate:.4g}."
+    )
+    if identity.touches(changed, identity.DEFINES_THE_OPTIMIZER):
         notes.append("The optimizer or its parameters differ, so its state starts afresh.")
+    else:
+        state |= {name: theirs[name] for name in ("optimizer", "optimizer_layout", "train_weights")}
+        if identity.touches(changed, ("optimizer",)):
+            before, now = (
+                experiment.factory.optimizer(experiment.grouping.for_optimizer(node["lr"]), node)
+                for node in (parent.config["optimizer"], experiment.config["optimizer"])
+            )
+            state["optimizer"] = with_new_hyperparameters(theirs["optimizer"], before, now)
     if not identity.touches(changed, identity.DEFINES_THE_STREAM):
         state["bookmark"] = theirs["bookmark"]
     return state, origin, notes
+
+
+def _weights_that_fit(
+    experiment: Experiment, theirs: dict[str, Any], path: Path
+) -> tuple[dict[str, Any], list[str]]:
+    """Of the model and of a task that is a module. Only the model's must all fit."""
+    takes_all = experiment.settings.parent.take == "all"
+    state: dict[str, Any] = {
+        "train_weights": None,
+        "buffers": theirs["buffers"] if takes_all else {},
+    }
+    notes = []
+    for prefix, module in experiment.modes.roots.items():
+        name, own = prefix or "model", module.state_dict()
+        saved, may_grow = theirs[name] or {}, state["buffers"].get(name, ())
+        parts = dict(module.named_modules(remove_duplicate=False))
+        fitting = {
+            key: value
+            for key, value in saved.items()
+            if (key in own and _shape(value) == _shape(own[key]))
+            or (key in may_grow and key.rpartition(".")[0] in parts)
+        }
+        fresh = [key for key in own if key not in fitting]
+        if name == "model" and fresh and (takes_all or not fitting):
+            fix = (
+                "To take what fits, set parent.take=weights." if fitting else "Use the same model."
+            )
+            raise UserError(f"{path} has no weights that fit the model's {fresh[0]}.\n{fix}")
+        if fresh:
+            notes.append(f"{len(fresh)} tensor(s) of the {name} start afresh: {fresh[0]}, ...")
+        own.update(fitting)
+        state[name] = own
+    return state, notes
+
+
+def _shape(value: object) -> torch.Size | None:
+    """A module's extra state need not be a tensor."""
+    return value.shape if isinstance(value, torch.Tensor) else None

@@ -1,10 +1,13 @@
 """Runs the loop, and records and prints how it ended."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from evenstep.config.job import Outcome
+from evenstep.config.job import Job, Outcome
 from evenstep.distributed.ranks import Ranks
 from evenstep.errors import SharedError, UserError
+from evenstep.experiment.factory import Factory
 from evenstep.experiment.wiring import Experiment
 from evenstep.reports.comparison import Comparison
 from evenstep.reports.page import write_page
@@ -19,15 +22,21 @@ def train_to_outcome(
     experiment: Experiment, run: Run, folder: RunFolder, save_first: bool
 ) -> Outcome:
     try:
-        if save_first:
-            run.save()
-        status = train(run)
-    except Exception as raised:
-        error = _explained(raised, experiment, folder)
+        with explained_by_loaders(experiment.factory):
+            if save_first:
+                run.save()
+            status = train(run)
+    except Diverged as diverged:
+        error = SharedError(
+            f"{diverged}\nNo checkpoint was saved in that state. To see the step's records: "
+            f"{command('show', folder)} --step {diverged.step}\n"
+            "A lower optimizer.lr, or clip_grad_norm=1, may help."
+        )
+        _finish(run, folder, "failed", str(error))
+        raise error from diverged
+    except Exception as error:
         _finish(run, folder, "failed", str(error) if isinstance(error, UserError) else repr(error))
-        if error is raised:
-            raise
-        raise error from raised
+        raise
     summary, info = _finish(run, folder, status), run.tracker.console.info
     if advice := run.tracker.throughput.advice():
         info(advice)
@@ -39,28 +48,38 @@ def train_to_outcome(
     return Outcome(status, run.ranks.broadcast(_objective(summary)))
 
 
-def already_finished(summary: dict[str, Any], folder: RunFolder, ranks: Ranks) -> Outcome:
-    if ranks.is_rank_zero:
+def give_up(
+    run: Run, folder: RunFolder, error: Exception, end: Callable[[Exception], None]
+) -> None:
+    """For a run that hangs. It asks nothing of the loggers, which may be the cause."""
+    summary = run.tracker.summary("failed", run.step, run.best.summary())
+    run.tracker.console.log_only(f"Failed: {error}")
+    with suppress(OSError):
+        folder.write_last_summary(summary | {"error": str(error)})
+    end(error)
+
+
+@contextmanager
+def explained_by_loaders(factory: Factory) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        for loader in factory.loaders:
+            if clearer := loader.explain(error):
+                raise clearer from error
+        raise
+
+
+def already_finished(summary: dict[str, Any], folder: RunFolder, job: Job, ranks: Ranks) -> Outcome:
+    if ranks.is_rank_zero and not job.side_by_side:
         print(f"This run has finished already.{_result(summary, folder)}")
     return Outcome("finished", _objective(summary))
-
-
-def _explained(error: Exception, experiment: Experiment, folder: RunFolder) -> Exception:
-    if isinstance(error, Diverged):
-        return SharedError(
-            f"{error}\nNo checkpoint was saved in that state. To see the step's records: "
-            f"{command('show', folder)} --step {error.step}\n"
-            "A lower optimizer.lr, or clip_grad_norm=1, may help."
-        )
-    for loader in experiment.factory.loaders:
-        if clearer := loader.explain(error):
-            return clearer
-    return error
 
 
 def _finish(
     run: Run, folder: RunFolder, status: Status, error: str | None = None
 ) -> dict[str, Any]:
+    run.watchdog.stand_down()
     summary = run.tracker.summary(status, run.step, run.best.summary())
     if error is not None:
         summary["error"] = error
@@ -68,10 +87,12 @@ def _finish(
     try:
         run.tracker.finish(summary)
         if run.ranks.is_rank_zero:
-            write_page(Comparison(folder.path))
-    except OSError:
+            with folder.writing():
+                write_page(Comparison(folder.path))
+    except (OSError, UserError) as cause:
         if error is None:  # otherwise the first error says more, such as that the disk is full
-            raise
+            reason = str(cause).partition("\n")[0]
+            run.tracker.console.info(f"Warning: the summary or the page is missing: {reason}")
     return summary
 
 
@@ -79,10 +100,14 @@ def _result(summary: dict[str, Any], folder: RunFolder) -> str:
     lines = [f" {scores_text(summary['last'])}".rstrip()]
     if (best := summary["best"]) and best["step"] != summary["step"]:
         lines.append(f"Best: {best['metric']} {best[best['metric']]:.4f}, at step {best['step']}")
+    elif not best and "val/records" in summary["last"]:
+        lines.append("There is no best.pt: the best metric was never reported as a number.")
     return "\n".join([*lines, f"The run is in {folder}"])
 
 
 def _objective(summary: dict[str, Any]) -> float | None:
     """The best value of the chosen metric or, with no validation, the last training loss."""
-    best = summary.get("best")
-    return best[best["metric"]] if best else summary.get("last", {}).get("train/loss")
+    if best := summary.get("best"):
+        return best[best["metric"]]
+    last = summary.get("last", {})
+    return None if "val/records" in last else last.get("train/loss")

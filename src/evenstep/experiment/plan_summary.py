@@ -4,17 +4,22 @@ from typing import Any
 
 from torch import nn
 
+from evenstep.attributes import find_inside
 from evenstep.clock.plan import Event
 from evenstep.experiment.plan_text import plan_text
 from evenstep.experiment.preflight import BATCH_NORMS
+from evenstep.experiment.record_checks import Findings
 from evenstep.experiment.wiring import Experiment
+from evenstep.interfaces import original
 from evenstep.sources.labels import classes_of
 from evenstep.sources.splits import is_iterable, length_of
+from evenstep.training.best import Best
+from evenstep.training.task import module_of
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 
 
-def summarize(experiment: Experiment) -> dict[str, Any]:
+def summarize(experiment: Experiment, findings: Findings) -> dict[str, Any]:
     plan, splits, settings = experiment.plan, experiment.splits, experiment.settings
     stream, loader = experiment.pipeline.stream, experiment.pipeline.loader
     ruler, size = plan.ruler, length_of(splits.train)
@@ -41,12 +46,22 @@ def summarize(experiment: Experiment) -> dict[str, Any]:
         "loader": loader.description,
         "model": type(experiment.model).__name__,
         "parameters": sum(parameter.numel() for parameter in experiment.model.parameters()),
+        "best": None if splits.val is None else _best(experiment.best),
+        "lr_scale": experiment.grouping.scales,
+        "held_in_eval": list(experiment.modes.held),
         "validate": None if splits.val is None else _event(plan.validation),
         "checkpoint": _event(plan.checkpoint, settings.schedule.checkpoint_every),
         "log": _event(plan.log),
         "warmup_steps": warmup_steps,
-        "notes": [*splits.notes, *stream.sampler.notes(), *loader.notes(), *_notes(experiment)],
-        "warnings": _warnings(experiment, micro_batches, warmup_steps or 0),
+        "notes": [
+            *splits.notes,
+            *stream.sampler.notes(),
+            *loader.notes(),
+            *_notes(experiment),
+            *_module_notes(experiment),
+            *findings.notes,
+        ],
+        "warnings": _warnings(experiment, micro_batches, warmup_steps or 0) + findings.warnings,
     }
     return summary | {"text": plan_text(summary, settings.optimizer["lr"])}
 
@@ -54,6 +69,22 @@ def summarize(experiment: Experiment) -> dict[str, Any]:
 def _event(event: Event, written: str | None = None) -> dict[str, Any]:
     every = written or (event.every.text if event.every else "never")
     return {"every": every, "first_steps": event.first_steps(4)}
+
+
+def _best(best: Best) -> dict[str, Any]:
+    return {"metric": best.metric, "mode": best.mode, "mode_is_guessed": best.mode_is_guessed}
+
+
+def _module_notes(experiment: Experiment) -> list[str]:
+    modes, notes = experiment.modes, list(experiment.grouping.notes)
+    kinds = {"arrived in eval mode": modes.released, "are frozen": modes.frozen_but_tracking}
+    for kind, names in kinds.items():
+        if names:
+            notes.append(
+                f"{len(names)} normalization layer(s) {kind}, but their running statistics will "
+                f"move. To keep them, name them or their parent: 'keep_in_eval=[{names[0]}]'"
+            )
+    return notes
 
 
 def _notes(experiment: Experiment) -> list[str]:
@@ -83,6 +114,15 @@ def _warnings(experiment: Experiment, micro_batches: list[list[int]], warmup: in
             "Records are mixed or mined within a micro-batch, so the run depends on the number "
             "of ranks. Set micro_batch_size."
         )
+    if module_of(experiment.task) is None:
+        inside = find_inside(original(experiment.task), lambda each: isinstance(each, nn.Module))
+        if trainable := [
+            n for n, m in inside.items() if any(p.requires_grad for p in m.parameters())
+        ]:
+            found.append(
+                f"The task's {trainable[0]} is neither trained nor saved, since the task is not an "
+                "nn.Module."
+            )
     if warmup > plan.total_steps:
         found.append("lr.warmup is longer than the run, which never reaches optimizer.lr.")
     if settings.best.patience is not None and experiment.splits.val is None:

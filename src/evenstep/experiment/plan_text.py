@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from evenstep.reports.tables import printable
+
 
 def plan_text(plan: dict[str, Any], peak_lr: float) -> str:
     def count(number: int | None) -> str:
@@ -17,28 +19,45 @@ def plan_text(plan: dict[str, Any], peak_lr: float) -> str:
     data = f"{count(plan['dataset_size'])} training records"
     data += f", {count(plan['val_size'])} for validation" if plan["validate"] else ""
     data += f", {len(plan['classes']):,} classes" if plan["classes"] else ""
+    scales = [
+        f"{name} x{scale:g}" if scale else f"{name} frozen"
+        for name, scale in plan["lr_scale"].items()
+    ]
     passes = plan["passes_by_part"] or ({"the data": plan["passes"]} if plan["passes"] else {})
     shares = dict.fromkeys(map(_share, plan["micro_batches"]))
     warmup = f", after {plan['warmup_steps']:,} warm-up step(s)" if plan["warmup_steps"] else ""
     rows = {
         "data": data,
+        "classes": _some(plan["classes"] or []),
         "sampler": ", ".join(
             [plan["sampler"], *(f"{n:,.2f} passes over {name}" for name, n in passes.items())]
         ),
         "loader": plan["loader"],
         "model": f"{plan['model']}, {plan['parameters']:,} parameters",
+        "eval mode": _some([name or "the whole model" for name in plan["held_in_eval"]]),
         "epoch": f"{epoch:,} records ({plan['schedule']}, last_batch={plan['last_batch']})"
         if epoch
         else "none (by_batches)",
         "length": f"{plan['length']}: {total:,} steps, {plan['total_records']:,} records",
         "batch": f"{plan['batch_size']:,} records: {' or '.join(shares)} per rank, "
         f"on {plan['world_size']} {plan['device']} rank(s)",
-        "lr": f"peaks at {peak_lr:g}{warmup}",
+        "lr": f"peaks at {peak_lr:g}{warmup}" + (f"; {_some(scales)}" if scales else ""),
+        "best": _best(plan["best"]) if plan["best"] else "",
         **{name: event(plan[name]) for name in ("validate", "checkpoint", "log") if plan[name]},
     }
-    lines = ["Plan", *(f"  {name:<11}{text}" for name, text in rows.items())]
+    lines = ["Plan", *(f"  {name:<11}{text}" for name, text in rows.items() if text)]
     lines += [f"Note: {note}" for note in plan["notes"]]
     return "\n".join(lines + [f"Warning: {warning}" for warning in plan["warnings"]])
+
+
+def _some(names: list[str], most: int = 12) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return printable(", ".join(names[:most])) + more
+
+
+def _best(best: dict[str, Any]) -> str:
+    guess = " (a guess from its name; best.mode sets it)" if best["mode_is_guessed"] else ""
+    return f"the {'lowest' if best['mode'] == 'min' else 'highest'} {best['metric']}{guess}"
 
 
 def _share(micro_batches: list[int]) -> str:

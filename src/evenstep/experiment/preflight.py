@@ -1,16 +1,13 @@
 """Checks that need the data or the model, made before the first step."""
 
-import copy
-
-import numpy as np
-import torch
 from torch import nn
 
 from evenstep.errors import SharedError, UserError
+from evenstep.experiment.trial import trial_copy, trial_forward
 from evenstep.experiment.wiring import Experiment
-from evenstep.interfaces import original, with_defaults
-from evenstep.samplers.stream import MicroBatch
-from evenstep.training.task import Task, TaskForward
+from evenstep.serialization import without_numpy
+from evenstep.training.modes import Modes
+from evenstep.training.modules import roots_of, sparse_embeddings
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
@@ -18,7 +15,7 @@ BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 def preflight(experiment: Experiment) -> None:
     """What one process can check alone. `evenstep plan` runs it too."""
     experiment.lr_curve(1)
-    experiment.settings.param_groups.of(experiment.model, 1.0)
+    _check_modules(experiment)
     _check_batch_norm_on_one_record(experiment)
 
 
@@ -36,6 +33,25 @@ def check_ranks_agree(experiment: Experiment) -> None:
         )
 
 
+def _check_modules(experiment: Experiment) -> None:
+    factory = experiment.factory
+    for prefix, module in experiment.modes.roots.items():
+        state, name = module.state_dict(), prefix or "model"
+        without_numpy({name: state})
+        try:
+            module.load_state_dict(state)
+        except RuntimeError as error:
+            raise UserError(
+                f"the {name} cannot load its own state_dict, so the run could not resume: {error}"
+            ) from error
+        on_gpus = factory.world_size > 1 and factory.ranks.device.type == "cuda"
+        if on_gpus and sparse_embeddings(module):
+            raise UserError(
+                f"the {name} has an embedding with sparse=True, and NCCL cannot all-reduce sparse "
+                "gradients.\nSet sparse=False, or launch.nproc=1."
+            )
+
+
 def _check_batch_norm_on_one_record(experiment: Experiment) -> None:
     """BatchNorm cannot train on one value a channel. Only a trial shows if it would get one."""
     factory, pipeline, ruler = experiment.factory, experiment.pipeline, experiment.plan.ruler
@@ -43,15 +59,10 @@ def _check_batch_norm_on_one_record(experiment: Experiment) -> None:
     sizes = [n for batch in ruler.batch_sizes for rank in slicing.sizes(batch) for n in rank]
     if 1 not in sizes or not any(isinstance(m, BATCH_NORMS) for m in experiment.model.modules()):
         return
-    records = pipeline.stream.sampler.records_at(np.arange(1))
-    loader = factory.loader(pipeline.feed)
-    ((_, batch),) = loader.batches([MicroBatch(range(1), records, 0)])
-    loader.close()
-    model, task = copy.deepcopy((experiment.model, original(experiment.task)))
-    forward = TaskForward(model, with_defaults(task, Task, "task"), False)
+    forward = trial_copy(experiment.model, experiment.task, "a micro-batch of one record")
+    Modes(roots_of(forward.model, forward.task), experiment.settings.keep_in_eval).train()
     try:
-        with torch.no_grad():
-            forward.to(factory.ranks.device).train()([batch])
+        trial_forward(forward, factory, pipeline, 1)
     except ValueError as error:
         if "more than 1 value" not in str(error):
             raise

@@ -9,6 +9,9 @@ from evenstep.config.job import Job
 from evenstep.config.saved import SavedRun
 from evenstep.errors import UserError
 from evenstep.experiment.wiring import Experiment
+from evenstep.sources.contents import Contents
+from evenstep.storage import DamagedFile
+from evenstep.tracking.metrics_file import last_step
 from evenstep.tracking.run_folder import RunFolder, command
 from evenstep.training.checkpoints import Checkpoints, read_checkpoint
 
@@ -36,8 +39,9 @@ def find_resume_state(folder: RunFolder, job: Job) -> ResumeState:
         return ResumeState()
     if not (folder.has_metrics() or checkpoints.last.exists()):
         return ResumeState()  # it never logged or saved, so there is nothing to lose
-    saved, summary = SavedRun.open(folder.path), folder.read("summary")
-    changed = identity.without(saved.differences(job), identity.FREE_AT_RESUME)
+    saved, summary = SavedRun.open(folder.path), folder.read_summary()
+    differences = saved.differences(job)
+    changed = identity.without(differences, identity.FREE_AT_RESUME)
     if refused := identity.without(changed, identity.NOTED_AT_RESUME):
         raise UserError(
             f"{folder.path} holds another experiment:\n{_listed(refused)}\n"
@@ -54,20 +58,38 @@ def find_resume_state(folder: RunFolder, job: Job) -> ResumeState:
                 "To start afresh, use another hydra.run.dir."
             )
     notes = [f"{key} was {old}, and is now {new}." for key, (old, new) in changed.items()]
+    if "compile" in differences:
+        notes.append("compile has changed, and with it the rounding and dropout's draws.")
     newest = checkpoints.newest_intact(notes.append)
+    if newest is None and _has_saved(folder, summary):
+        raise UserError(
+            f"{checkpoints.folder} is empty or gone, but the run had saved there. Starting again "
+            "would erase its metrics.\nPut the checkpoints back, or use another hydra.run.dir."
+        )
     state = None if newest is None else read_checkpoint(newest, verify=False)
+    if not summary:
+        notes.append("summary.json is missing or damaged, and is written anew.")
+    if state is not None and state["tracker"]["last"].get("step", -1) > (
+        last_step(folder.metrics) or 0
+    ):
+        notes.append(
+            "metrics.jsonl has lost rows. Training does not need them, but curves have a gap."
+        )
     return ResumeState(saved.metadata, None, state, checkpoints.last_step, notes)
 
 
-def check_checkpoint(experiment: Experiment, folder: RunFolder, state: dict[str, Any]) -> list[str]:
+def check_checkpoint(
+    experiment: Experiment, folder: RunFolder, state: dict[str, Any], data: Contents
+) -> list[str]:
     """Refuses a checkpoint that the run cannot resume from. Returns notes on a new length."""
-    now, step, total = experiment.pipeline.fingerprint, state["step"], experiment.plan.total_steps
-    if changed := {k: (old, now.get(k)) for k, old in state["stream"].items() if old != now.get(k)}:
+    step, total = state["step"], experiment.plan.total_steps
+    then, now = state["stream"] | state["data"], experiment.pipeline.fingerprint | data
+    if changed := {key: (old, now.get(key)) for key, old in then.items() if old != now.get(key)}:
         raise UserError(
             f"the data or the sampler has changed since {folder.path} was saved:\n"
             f"{_listed(changed)}\nPut it back, or branch off: {command('fork', folder)}"
         )
-    before = folder.read("plan").get("total_steps", total)
+    before = _saved_plan(folder).get("total_steps", total)
     if total == before:
         return []
     if total <= step:
@@ -81,6 +103,21 @@ def check_checkpoint(experiment: Experiment, folder: RunFolder, state: dict[str,
         f"new length: {experiment.lr_at(step + 1):.4g} at step {step + 1:,}"
         + ("." if was is None else f", after {was:.4g}.")
     ]
+
+
+def _has_saved(folder: RunFolder, summary: dict[str, Any]) -> bool:
+    if summary.get("has_checkpoint") or summary.get("status") in ("interrupted", "finished"):
+        return True
+    # For a summary that is damaged, or older than that key: did it train past its first save?
+    first_saves = _saved_plan(folder).get("checkpoint", {}).get("first_steps", [])
+    return any(step < (last_step(folder.metrics) or 0) for step in first_saves)
+
+
+def _saved_plan(folder: RunFolder) -> dict[str, Any]:
+    try:
+        return folder.read("plan")
+    except DamagedFile:
+        return {}
 
 
 def _listed(differences: identity.Differences) -> str:

@@ -20,9 +20,10 @@ def start_tracking(
     experiment: Experiment, run: Run, folder: RunFolder, plan: dict[str, Any], resume: ResumeState
 ) -> None:
     job, info, resumed = experiment.factory.job, run.tracker.console.info, bool(resume.checkpoint)
-    if folder.read("summary").get("status") == "finished" and resume.last_step is not None:
+    if folder.read_summary().get("status") == "finished" and resume.last_step is not None:
         run.checkpoints.preserve_last(f"finished-step-{resume.last_step}.pt")
     run.checkpoints.remove_partial_files()
+    run.tracker.has_checkpoint = resumed
 
     metadata = {"id": uuid.uuid4().hex[:12], "parent": None, _ATTEMPTS: [], **resume.metadata}
     number = len(metadata[_ATTEMPTS]) + 1

@@ -12,11 +12,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from evenstep.config.job import Job, Outcome
 from evenstep.config.settings import LaunchConfig, read_settings
 from evenstep.distributed.ranks import join, pick_device
 from evenstep.environment import environment
 from evenstep.experiment.attempt import run_attempt
+from evenstep.launch.callbacks import with_job_callbacks
 from evenstep.launch.failures import report
 from evenstep.loaders.feed import usable_cores
 from evenstep.signals import STOP_SIGNALS, handling, quit_now
@@ -33,17 +36,30 @@ class _StoppedEarly(BaseException):
 def run_job(job: Job) -> Outcome:
     """Reports an error rather than raising it."""
     try:
-        launch = read_settings(job).launch
-        pick_device(launch.device, launch.ranks - 1)
-        if launch.ranks > 1 or launch.max_restarts:
-            return _Launcher(job, launch).run()
-        with handling(STOP_SIGNALS, _stop_early):
-            return run_attempt(job, join(launch.device, None))
+        with environment(job.env):  # before anything asks CUDA about its devices
+            return with_job_callbacks(job, lambda: _run(job))
     except _StoppedEarly:
         print(_NOT_STARTED)
         return Outcome("interrupted")
     except Exception as error:
-        return Outcome("failed", error=report(error))
+        return Outcome("failed", error=report(error, job.folder))
+
+
+def _run(job: Job) -> Outcome:
+    launch = read_settings(job).launch
+    pick_device(launch.device, launch.ranks - 1)
+    if launch.ranks > 1 or launch.max_restarts:
+        return _Launcher(job, launch).run()
+    if threads := job.env.get("OMP_NUM_THREADS"):  # torch read the variable when it was imported
+        torch.set_num_threads(int(threads))
+    with handling(STOP_SIGNALS, _stop_early):
+        return run_attempt(job, join(launch.device, None), _exit_hung)
+
+
+def _exit_hung(error: Exception) -> None:
+    report(error)
+    sys.stdout.flush()
+    os._exit(1)
 
 
 def _stop_early(_number: int, _frame: object) -> None:
@@ -129,6 +145,8 @@ class _Launcher:
                 "run resumes from its checkpoint."
             )
             print(f"Error: {error}", file=sys.stderr)
+        elif (lost := self.exchange / "lost").exists():
+            error = lost.read_text()
         else:
             error = report(
                 self.error or RuntimeError("the ranks exited without reporting a result")

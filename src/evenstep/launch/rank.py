@@ -2,18 +2,19 @@
 
 import json
 import os
-import re
 import shutil
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
-from evenstep.errors import SharedError
-from evenstep.launch.failures import is_lost_peer, report
+from evenstep.errors import SharedError, StorageError
+from evenstep.launch.failures import append_to_log, is_lost_peer, report
 from evenstep.signals import STOP_SIGNALS, watch
 from evenstep.storage import write_text
 
@@ -37,13 +38,17 @@ def stop_when_orphaned(is_orphan: Callable[[], bool]) -> None:
     watch(is_orphan, save_and_stop)
 
 
-def run_rank(make_job: Callable[[], "Job"], error_file: Path | None = None) -> "Outcome":
-    """Returns an outcome that all ranks share. If this one alone fails, it exits the process."""
+def run_rank(make_job: Callable[[], "Job"], exchange: Path | None = None) -> "Outcome":
+    """Returns an outcome that all ranks share. If this one alone fails, it exits the process.
+
+    `exchange` is the folder of our launcher. Without it, this is the user's own torchrun.
+    """
     from torch import distributed as dist
 
     from evenstep.config.job import Outcome
     from evenstep.distributed.ranks import join, torchrun_store
     from evenstep.experiment.attempt import run_attempt
+    from evenstep.launch.callbacks import with_job_callbacks
 
     shared_store = torchrun_store()
     restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
@@ -51,19 +56,26 @@ def run_rank(make_job: Callable[[], "Job"], error_file: Path | None = None) -> "
         return Outcome(**json.loads(shared_store.get("evenstep/outcome")))
     # After a restart, the addresses that the dead ranks left in the store would mislead gloo.
     store = dist.PrefixStore(f"evenstep/{restarts}", shared_store)
+    failure = _Failure(store, shared_store, exchange)
+
+    def attempt() -> Outcome:
+        try:
+            return run_attempt(job, ranks, failure.exit)
+        except SharedError as error:
+            return Outcome("failed", error=report(error) if ranks.is_rank_zero else str(error))
+
     try:
         job = make_job()
+        os.environ.update(job.env)  # before CUDA starts
         if os.environ["RANK"] == "0":
             shared_store.compare_set("evenstep/folder", "", job.folder)
         ranks = join(job.config["launch"]["device"], store)
-        folder = shared_store.get("evenstep/folder").decode()
-        if ranks.is_rank_zero and folder != job.folder:  # after a restart
+        failure.folder = shared_store.get("evenstep/folder").decode()
+        if ranks.is_rank_zero and failure.folder != job.folder:  # after a restart
             job.remove_folder_if_empty()
-        job = replace(job, folder=folder)
-        try:
-            outcome = run_attempt(job, ranks)
-        except SharedError as error:
-            outcome = Outcome("failed", error=report(error) if ranks.is_rank_zero else str(error))
+        job = replace(job, folder=failure.folder)
+        calls_back = ranks.is_rank_zero and exchange is None  # our launcher does so itself
+        outcome = with_job_callbacks(job, attempt) if calls_back else attempt()
         for number in STOP_SIGNALS:  # torchrun signals the rest when the first rank exits
             signal.signal(number, signal.SIG_IGN)
         shared_store.set("evenstep/outcome", json.dumps(asdict(outcome)))
@@ -71,22 +83,49 @@ def run_rank(make_job: Callable[[], "Job"], error_file: Path | None = None) -> "
         dist.destroy_process_group()
         return outcome
     except Exception as error:
-        if is_lost_peer(error):
-            cause = re.sub(r"^\[.*?\] | This is typically.*", "", str(error).partition("\n")[0])
-            print(f"Rank {os.environ['RANK']} lost another rank: {cause}", file=sys.stderr)
-        elif _is_first_to_fail(store):
-            message = report(error)
-            if error_file is not None:
-                write_text(error_file, message)
+        failure.exit(error)
+
+
+@dataclass
+class _Failure:
+    """Of all the errors that one failure causes on the ranks, only the first is shown."""
+
+    store: "Store"  # of this attempt
+    shared_store: "Store"  # of all attempts
+    exchange: Path | None
+    folder: str | None = None
+
+    def exit(self, error: Exception) -> NoReturn:
+        if not is_lost_peer(error):
+            if self._count("errors", 1) == 1:
+                self._report(error)
+        elif self._count("errors", 0) == 0 and self._count("lost", 1) == 1:
+            text = f"Rank {os.environ['RANK']} lost its connection to another rank: {error}\n"
+            sys.stderr.write(text)
+            append_to_log(self.folder, text)
+            self._tell_launcher("lost", text)
         sys.stdout.flush()
+        sys.stderr.flush()
         os._exit(1)  # tearing the process group down could wait for the others
 
+    def _report(self, error: Exception) -> None:
+        message = report(error, self.folder)
+        self._tell_launcher("error", message)
+        if isinstance(error, StorageError):  # with an outcome, the ranks do not start again
+            outcome = json.dumps({"status": "failed", "error": message})
+            self.shared_store.set("evenstep/outcome", outcome)
+            self._tell_launcher("outcome.json", outcome)
 
-def _is_first_to_fail(store: "Store") -> bool:
-    try:
-        return store.add("errors", 1) == 1
-    except RuntimeError:
-        return True
+    def _tell_launcher(self, name: str, text: str) -> None:
+        if self.exchange is not None:
+            with suppress(OSError):
+                write_text(self.exchange / name, text)
+
+    def _count(self, name: str, amount: int) -> int:
+        try:
+            return self.store.add(name, amount)
+        except RuntimeError:  # the store has gone too, so speak rather than stay silent
+            return amount
 
 
 def main(exchange: Path) -> None:
@@ -94,18 +133,23 @@ def main(exchange: Path) -> None:
         return  # restarted after the run had been told to stop
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     message = json.loads((exchange / "job.json").read_text())
+    restarts, deadline = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), message["job"]["deadline"]
+    if restarts and deadline is not None and time.time() >= deadline:
+        return
     sys.path[:] = message["path"]
     stop_when_orphaned(lambda: os.getppid() != message["launcher"])
     watch((exchange / "stop").exists, lambda: os.kill(os.getpid(), signal.SIGTERM))
     watch(lambda: not exchange.exists(), lambda: os._exit(1))
     is_rank_zero = os.environ["RANK"] == "0"
-    if is_rank_zero and (restarts := int(os.environ["TORCHELASTIC_RESTART_COUNT"])):
-        (exchange / "error").unlink(missing_ok=True)
-        print(f"Restart {restarts} of {os.environ['TORCHELASTIC_MAX_RESTARTS']}.", flush=True)
 
     from evenstep.config.job import Job
+    from evenstep.tracking.output import teeing
 
-    outcome = run_rank(lambda: Job(**message["job"]), exchange / "error")
+    with teeing():
+        if is_rank_zero and restarts:
+            (exchange / "error").unlink(missing_ok=True)
+            print(f"Restart {restarts} of {os.environ['TORCHELASTIC_MAX_RESTARTS']}.", flush=True)
+        outcome = run_rank(lambda: Job(**message["job"]), exchange)
     if is_rank_zero:
         write_text(exchange / "outcome.json", json.dumps(asdict(outcome)))
         if os.getppid() != message["launcher"]:

@@ -9,8 +9,10 @@ from evenstep.distributed.ranks import under_torchrun
 from evenstep.errors import UserError
 from evenstep.launch.launcher import run_job
 from evenstep.launch.rank import run_rank, stop_when_orphaned
+from evenstep.tracking.output import teeing
 
 
+@teeing()  # so that a closed terminal or `| head` does not end the run
 def start_run(compose_jobs: Callable[[], list[Job]]) -> int:
     """Returns the exit status. There is one job, or none if Hydra only printed, as for `--cfg`."""
     if under_torchrun():

@@ -37,6 +37,10 @@ class Loader(Protocol):
         """A clearer message for an error that ended the run, if this loader caused it."""
         return None
 
+    def activity(self) -> str | None:
+        """What it is doing, for the message about a run that hangs. Called from another thread."""
+        return None
+
     def close(self) -> None:
         """Stops workers and frees memory. `batches` may be called again afterwards."""
         return None

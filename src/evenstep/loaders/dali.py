@@ -37,7 +37,11 @@ class Dali(Loader):
         if find_spec("nvidia") is None or find_spec("nvidia.dali") is None:
             raise missing_extra("loader=dali", "dali")
         self.has_files = feed.is_plain(ImageFiles)
-        has_arrays = feed.is_plain(ArrayDataset) and feed.source.holds_images
+        has_arrays = (
+            feed.is_plain(ArrayDataset)
+            and feed.source.holds_images
+            and feed.source.targets.ndim < 3
+        )
         is_known = type(feed.image_augment) in (Normalize, CropFlip, ResizedCrop)
         if not ((self.has_files or has_arrays) and is_known and feed.collate is None):
             raise UserError(

@@ -10,14 +10,15 @@ import torch
 from torch.utils.data import default_collate
 
 from evenstep.augment import Augment, Mix, Place
-from evenstep.errors import UserError, require_at_least
+from evenstep.containers import to_device
+from evenstep.errors import UserError, require_at_least, require_at_most
 from evenstep.loaders.base import Loaded
-from evenstep.loaders.containers import to_device
 from evenstep.rng import Ints, seed_globals
 from evenstep.samplers.stream import MicroBatch
 from evenstep.sources.arrays import ArrayDataset
+from evenstep.sources.generators import generators_in, seed_generators
 from evenstep.sources.image_files import ImageFiles
-from evenstep.sources.splits import unwrapped
+from evenstep.sources.splits import is_iterable, unwrapped
 
 
 class RecordError(Exception):
@@ -35,6 +36,8 @@ def usable_cores() -> int:
 def check_counts(workers: int, prefetch: int) -> None:
     require_at_least("loader.workers", workers, 0)
     require_at_least("loader.prefetch", prefetch, 1)
+    require_at_most("loader.workers", workers, 1024)
+    require_at_most("loader.prefetch", prefetch, 10_000)
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,12 @@ class Feed:
     def _unwrapped(self) -> tuple[Any, Ints | None]:
         return unwrapped(self.dataset)
 
+    @cached_property
+    def _generators(self) -> list[Any]:
+        # An iterable draws as it is read, which is before its records have positions.
+        dataset = None if is_iterable(self.dataset) else self.dataset
+        return generators_in(dataset, self.augment, self.collate)
+
     @property
     def source(self) -> Any:
         """The dataset inside any Subset wrappers."""
@@ -92,6 +101,7 @@ class Feed:
             micro_batch.positions, micro_batch.records.tolist(), strict=True
         ):
             seed_globals(self.seed, purpose, position)
+            seed_generators(self._generators, self.seed, purpose, position)
             try:
                 item = get(record)
                 if type(augment) is not Augment:

@@ -62,6 +62,7 @@ class Memory(Loader):
     def _is_fused(self) -> bool:
         has_images = isinstance(self.dataset, ArrayDataset) and self.dataset.holds_images
         is_known = type(self.feed.image_augment) in (Normalize, CropFlip)
+        has_images = has_images and self.dataset.targets.ndim < 3  # masks go the checked way
         return has_images and is_known and self.feed.device.type == "cpu"
 
     def _fused(self, micro_batch: MicroBatch) -> Loaded:

@@ -3,20 +3,22 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset
 from tqdm import tqdm
 
+from evenstep.containers import map_leaves
 from evenstep.errors import UserError
 from evenstep.loaders.base import Loaded, Loader
-from evenstep.loaders.containers import map_leaves, map_tensors
 from evenstep.loaders.feed import Feed, check_counts
-from evenstep.loaders.worker_process import Failure, data_loader
+from evenstep.loaders.worker_process import DEAD_WORKER, Failure, data_loader
 from evenstep.loaders.workers import default_workers
 from evenstep.samplers.stream import ENDLESS, MicroBatch
 from evenstep.sources.digest import digest
+from evenstep.sources.iterable_trial import Trial, try_out
 from evenstep.sources.iterables import Chunk, Lanes
 
 
@@ -37,13 +39,34 @@ class Streaming(Loader):
         self._blocks: Any = None
 
     def notes(self) -> list[str]:
-        lanes = self.lanes
+        lanes, trial = self.lanes, self._trial
         order = f"shuffled {lanes.buffer:,} at a time" if lanes.buffer else "in a fixed order"
-        resume = "loads its state_dict" if lanes.keeps_state else "reads its pass again up to there"
-        return [
+        resume = "loads its state_dict" if trial.state_works else "reads its pass again up to there"
+        notes = [
             f"dataset.train is an iterable of {lanes.shards} shard(s): every rank reads all of it "
             f"and keeps its slice. Records come {order}. A resume {resume}."
         ]
+        if not trial.repeats:
+            notes.append(
+                "Two copies of dataset.train gave different records, so this run cannot be "
+                "repeated or resumed exactly. Seed what it draws from."
+            )
+        return notes
+
+    def explain(self, error: BaseException) -> UserError | None:
+        if self.workers == 0 or not DEAD_WORKER.match(str(error)):
+            return None
+        return UserError(
+            f"a loader worker died: {str(error).strip()}\nIf memory ran out, lower sampler.buffer. "
+            "To see a crash in the dataset's code, set loader.workers=0."
+        )
+
+    @cached_property
+    def _trial(self) -> Trial:
+        """A resume takes the result from its bookmark, and so reads no earlier record."""
+        if "trial" in self.bookmark:
+            return Trial(*self.bookmark["trial"])
+        return try_out(self.feed.dataset)
 
     def probe(self) -> str:
         """A hash of the first records, which must be the same on every rank."""
@@ -79,7 +102,9 @@ class Streaming(Loader):
     def _open(self) -> None:
         if self._blocks is None:
             start = self.bookmark if self.feed.training else self._start_of_pass(0, 0)
-            self._blocks = self._read_blocks(start)
+            self.lanes.keeps_state = self.feed.training and self._trial.state_works
+            is_usable = start["block"] == 0 or self.lanes.keeps_state
+            self._blocks = self._read_blocks(start) if is_usable else self._read_pass_again(start)
             self._block: list[Any] = []
             self._start = start["position"]
             self._advance()
@@ -87,7 +112,8 @@ class Streaming(Loader):
     def _advance(self) -> bool:
         self._start += len(self._block)
         self._block, bookmark = next(self._blocks, ([], None))
-        self.bookmark = bookmark or self.bookmark
+        if bookmark is not None and self.feed.training:
+            self.bookmark = bookmark | {"trial": list(self._trial)}
         return bookmark is not None
 
     def _skip_to(self, position: int) -> None:
@@ -112,6 +138,14 @@ class Streaming(Loader):
             "block": 0,
             "marks": self.lanes.start_of_pass(),
         }
+
+    def _read_pass_again(self, at: dict[str, Any]) -> Iterator[tuple[list[Any], dict[str, Any]]]:
+        """For a bookmark of format 1 with a state that would lose records."""
+        before = self._read_blocks(self._start_of_pass(at["pass"], 0))
+        done = sum(len(items) for items, _ in itertools.islice(before, at["block"]))
+        start = self._start_of_pass(at["pass"], at["position"] - done)
+        del before  # which stops its workers
+        yield from itertools.islice(self._read_blocks(start), at["block"], None)
 
     def _read_blocks(self, at: dict[str, Any]) -> Iterator[tuple[list[Any], dict[str, Any]]]:
         """Yields each shuffled block, with a bookmark at or before its start."""
@@ -158,9 +192,14 @@ class _Reader(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         try:
             for chunk in self.lanes.chunks(self.mine, self.start, self.passes):
-                yield Chunk(map_tensors(chunk.items, _Packed), chunk.mark)
+                yield Chunk(map_leaves(chunk.items, _can_pack, _Packed), chunk.mark)
         except Exception as error:
             yield Failure.of(error)
+
+
+def _can_pack(value: object) -> bool:
+    """A subclass, such as torchvision's `Mask`, would lose its type."""
+    return type(value) is torch.Tensor and value.layout == torch.strided
 
 
 class _Packed:

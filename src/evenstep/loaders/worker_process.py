@@ -1,6 +1,7 @@
 """Setup of DataLoader workers: signal handling, and how they report errors."""
 
 import os
+import re
 import signal
 import threading
 import traceback
@@ -14,6 +15,7 @@ from evenstep.errors import UserError
 from evenstep.loaders.feed import RecordError, is_out_of_shared_memory
 from evenstep.signals import STOP_SIGNALS, when_orphaned
 
+DEAD_WORKER = re.compile(r"DataLoader worker \(pid(?:\(s\))? (\d+)")
 SHARED_MEMORY_ADVICE = (
     "the loader's workers ran out of shared memory (/dev/shm).\n"
     "Give it more (docker run --shm-size=8g), lower loader.workers or loader.prefetch, "

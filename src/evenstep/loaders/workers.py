@@ -1,20 +1,32 @@
 """Any map-style dataset, on a torch DataLoader whose workers live for the whole run."""
 
+import io
 import multiprocessing
-import re
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from evenstep.attributes import find_inside
+from evenstep.containers import map_leaves, map_tensors
 from evenstep.errors import UserError
 from evenstep.loaders.base import Loaded, Loader
-from evenstep.loaders.containers import map_tensors
-from evenstep.loaders.feed import Feed, check_counts, is_out_of_shared_memory, usable_cores
-from evenstep.loaders.worker_process import SHARED_MEMORY_ADVICE, Failure, data_loader
+from evenstep.loaders.feed import (
+    Feed,
+    RecordError,
+    check_counts,
+    is_out_of_shared_memory,
+    usable_cores,
+)
+from evenstep.loaders.worker_process import DEAD_WORKER, SHARED_MEMORY_ADVICE, Failure, data_loader
 from evenstep.samplers.stream import MicroBatch
+
+
+def _is_open_file(value: object) -> bool:
+    return isinstance(value, io.BufferedReader | io.FileIO | io.TextIOWrapper) and not value.closed
 
 
 def default_workers(local_ranks: int) -> int:
@@ -44,14 +56,28 @@ class Workers(Loader):
         for batch in self._started():
             if isinstance(batch, Failure):
                 raise batch.kind(batch.message)
-            yield self.feed.deliver(batch, self._requests.pending.popleft())
+            yield self.feed.deliver(batch.content, self._requests.pending.popleft())
+
+    def notes(self) -> list[str]:
+        if not self.workers or not (handles := find_inside(self.feed.dataset, _is_open_file)):
+            return []
+        return [
+            f"The dataset holds an open file ({next(iter(handles))}), and the workers share its "
+            "position, so their reads can mix. Open it in __getitem__, or set loader.workers=0."
+        ]
+
+    def activity(self) -> str | None:
+        records = ", ".join(map(str, self._reader.progress[1::2]))
+        return f"its workers last began the record(s) {records}" if self._loader else None
 
     def close(self) -> None:
         self._loader = None  # a DataLoader stops its workers when it is dropped
 
     def explain(self, error: BaseException) -> UserError | None:
         """torch reports a dead worker from a signal handler, in whatever code is running."""
-        if not (found := re.match(r"DataLoader worker \(pid(?:\(s\))? (\d+)", str(error))):
+        if isinstance(error, RecordError) and (notes := self.notes()):
+            return UserError(f"{error}\n{notes[0]}")
+        if not (found := DEAD_WORKER.match(str(error))):
             return None
         if is_out_of_shared_memory(error):
             return UserError(SHARED_MEMORY_ADVICE)
@@ -77,6 +103,23 @@ class Workers(Loader):
                 pin_memory=self.feed.device.type == "cuda",
             )
         return self._loader
+
+
+@dataclass
+class _Batch:
+    """Hides the batch from the DataLoader, whose pinning would rebuild its containers."""
+
+    content: Any
+
+    def pin_memory(self) -> "_Batch":
+        def can_pin(value: Any) -> bool:
+            return hasattr(value, "pin_memory")
+
+        return _Batch(map_leaves(self.content, can_pin, lambda each: each.pin_memory()))
+
+
+def _shared(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.share_memory_() if tensor.layout == torch.strided else tensor
 
 
 class _Requests:
@@ -109,6 +152,6 @@ class _Reader(Dataset[Any]):
 
         try:
             # Share memory here: in the queue's feeder thread, running out would hang silently.
-            return map_tensors(self.feed.read(micro_batch, item), torch.Tensor.share_memory_)
+            return _Batch(map_tensors(self.feed.read(micro_batch, item), _shared))
         except Exception as error:
             return Failure.of(error)

@@ -3,6 +3,8 @@
 import json
 import statistics
 from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from evenstep.tracking.run_folder import RunFolder
 
 _REPEATS = ("seed", "dataset.fold")  # runs that differ only in these are one experiment
 
+ValuesOf = Callable[[RunFolder], dict[str, Any]]  # the values that define a run's experiment
 Table = tuple[list[str], list[list[Any]]]
 
 
@@ -51,12 +54,14 @@ class Result:
 
 
 class Comparison:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, values_of: ValuesOf | None = None) -> None:
         self.folder = folder
         paths = [folder] if (folder / "run.json").exists() else _runs_under(folder)
         if not paths:
             raise UserError(f"{folder} holds no run. Name a run's or a sweep's folder.")
         results = [Result.read(RunFolder(path)) for path in paths]
+        if values_of is not None:
+            _add_hidden_differences(results, values_of)
         self.keys = [
             key
             for key in dict.fromkeys(key for each in results for key in each.overrides)
@@ -119,6 +124,25 @@ class Comparison:
 
     def _own(self, result: Result) -> list[str]:
         return [result.overrides.get(key, "") for key in self.keys]
+
+
+def _add_hidden_differences(results: list[Result], values_of: ValuesOf) -> None:
+    """Runs with the same overrides may still differ, as after an edit of `conf/`. Shows in what."""
+    values, alike = {}, defaultdict(list)
+    for result in results:
+        with suppress(UserError):  # it is listed as unreadable
+            values[result.folder] = own = values_of(result.folder)
+            typed = frozenset((k, v) for k, v in result.overrides.items() if k not in _REPEATS)
+            alike[typed].append(own)
+    hidden = {
+        key
+        for group in alike.values()
+        for key in set().union(*group)
+        if any(each.get(key) != group[0].get(key) for each in group)
+    }
+    for result in results:
+        for key in sorted(hidden):
+            result.overrides.setdefault(key, str(values.get(result.folder, {}).get(key, "")))
 
 
 def _runs_under(folder: Path) -> list[Path]:

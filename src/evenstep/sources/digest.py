@@ -18,7 +18,7 @@ def digest(value: Any) -> str:
 
 def _pieces(value: Any) -> Iterator[bytes]:
     if isinstance(value, torch.Tensor):
-        value = value.detach().cpu()
+        value = value.detach().cpu().to_dense()
         yield from _pieces((value.float() if value.is_floating_point() else value).numpy())
     elif isinstance(value, np.ndarray | np.generic):
         yield from _pieces(value.tolist()) if value.dtype == object else [value.tobytes()]

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from evenstep.containers import with_entries
 from evenstep.errors import UserError
 from evenstep.sources.decoding import as_shown
 
@@ -22,18 +23,19 @@ def input_of(item: Any) -> Any:
 
 def with_input(item: Any, value: Any) -> Any:
     if isinstance(item, Mapping):
-        return {**item, _image_key(item): value}
-    if hasattr(item, "_make"):  # a named tuple
-        return item._make((value, *item[1:]))
-    return type(item)((value, *item[1:])) if isinstance(item, tuple | list) else value
+        return with_entries(item, {_image_key(item): value})
+    return with_entries(item, {0: value}) if isinstance(item, tuple | list) else value
 
 
 def image_tensor(image: Any) -> torch.Tensor:
     """Converts a PIL image, an HWC array or a CHW tensor to a CHW tensor, without rescaling."""
     if isinstance(image, Image.Image):
-        image = np.array(image if image.mode == "L" else as_shown(image))
+        pixels = np.atleast_3d(np.asarray(image if image.mode == "L" else as_shown(image)))
+        image = torch.from_numpy(pixels.transpose(2, 0, 1).copy())
     if isinstance(image, np.ndarray) and image.ndim in (2, 3):
-        if image.ndim == 3 and image.shape[2] <= image.shape[0]:
+        is_hwc = image.ndim == 3 and image.shape[2] <= image.shape[0]
+        # An image of 2 rows is not one of 2 channels.
+        if is_hwc or (image.ndim == 3 and image.shape[0] == 2 and image.shape[2] in (3, 4)):
             image = image.transpose(2, 0, 1)
         image = torch.from_numpy(image.copy())
     if not isinstance(image, torch.Tensor) or image.ndim not in (2, 3):

@@ -6,15 +6,14 @@ A block is one chunk from each unfinished lane, and serves as the shuffle buffer
 """
 
 import copy
-import io
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
+from evenstep.attributes import find_inside
 from evenstep.rng import derive, derive_one, root_key, seed_globals
 from evenstep.samplers.permutation import permute
 
@@ -34,10 +33,17 @@ class Chunk:
 class Lanes:
     def __init__(self, dataset: Any, seed: int, buffer: int | None) -> None:
         self.dataset, self.seed, self.buffer = dataset, seed, buffer
-        self.shards = dataset.num_shards if _offers_shards(dataset) else 1
+        self._cuts = _takes_and_skips(dataset)
+        # Hugging Face's `shard` would give each shard its own part of a `take` or a `skip`.
+        self._is_sharded = _offers_shards(dataset) and not self._cuts
+        self.shards = dataset.num_shards if self._is_sharded else 1
+        # And its `set_epoch` would change which records they cut from shuffled or sharded data.
+        self._sets_epoch = not self._cuts or not (
+            getattr(dataset, "num_shards", 1) > 1 or find_inside(self._cuts, _is_shuffle)
+        )
         self.count = min(self.shards, MOST_LANES)
         self.chunk_size = -(-(buffer or _UNSHUFFLED_BLOCK) // self.count)
-        self.keeps_state = _keeps_state(dataset)
+        self.keeps_state = False  # whether marks hold the dataset's state
 
     def start_of_pass(self) -> dict[int, Mark]:
         return {lane: {"shard": 0, "state": None} for lane in range(self.count)}
@@ -69,9 +75,9 @@ class Lanes:
             nonlocal source, at
             for at in range(mark["shard"], len(shards)):
                 source = self.dataset
-                if _offers_shards(source):
+                if self._is_sharded:
                     source = source.shard(num_shards=self.shards, index=shards[at])
-                if hasattr(source, "set_epoch"):
+                if self._sets_epoch and hasattr(source, "set_epoch"):
                     source.set_epoch(pass_number)
                 if at == mark["shard"] and mark["state"] is not None:
                     source.load_state_dict(copy.deepcopy(mark["state"]))
@@ -93,13 +99,14 @@ def _offers_shards(dataset: Any) -> bool:
     return isinstance(getattr(dataset, "num_shards", None), int) and hasattr(dataset, "shard")
 
 
-def _keeps_state(dataset: Any) -> bool:
-    """Whether it has a state_dict that loads from a checkpoint with `weights_only=True`."""
-    if not (hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")):
-        return False
-    try:
-        torch.save(dataset.state_dict(), stored := io.BytesIO())
-        torch.load(io.BytesIO(stored.getvalue()), weights_only=True)
-    except Exception:
-        return False
-    return True
+def _takes_and_skips(dataset: Any) -> list[object]:
+    """A Hugging Face stream has no public way to ask, so this goes by its parts' class names."""
+    return list(find_inside(dataset, lambda each: _is_part(each, "Take", "Skip")).values())
+
+
+def _is_shuffle(value: object) -> bool:
+    return _is_part(value, "BufferShuffled")
+
+
+def _is_part(value: object, *kinds: str) -> bool:
+    return type(value).__module__.startswith("datasets.") and type(value).__name__.startswith(kinds)

@@ -60,6 +60,10 @@ class Holdout:
         order = np.lexsort((keys,) if targets is None else (keys, targets))
         # Stratifies: evenly spaced picks from records sorted by class keep the class ratios.
         if self.folds:
+            if self.folds > len(order):
+                raise UserError(
+                    f"dataset.{self.key} is more than the {len(order):,} records. Lower it."
+                )
             picks = np.arange(self.fold, len(order), self.folds)
         else:
             count = round(len(order) * self.val_fraction)

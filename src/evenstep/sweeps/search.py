@@ -7,19 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from evenstep.config.compose import compose
+from evenstep.config.groups import config_files
 from evenstep.config.identity import NOT_IN_A_SEARCH
-from evenstep.config.instantiate import target_of
 from evenstep.config.job import EXIT_STATUS, Job, Outcome
 from evenstep.config.request import Request, key_of
 from evenstep.config.settings import Settings
 from evenstep.config.sweep_syntax import Interval, swept_values
+from evenstep.distributed.ranks import Ranks
 from evenstep.errors import UserError, missing_extra
+from evenstep.experiment.factory import Factory
+from evenstep.launch.callbacks import sweep_callbacks
 from evenstep.rng import derive_one
+from evenstep.sources.splits import length_of
 from evenstep.sweeps.jobs import check_all, finish_sweep
 from evenstep.sweeps.slots import Slots, record_failure
 from evenstep.tracking.run_folder import RunFolder
-from evenstep.training import Task
-from evenstep.training.best import metric_and_mode
+from evenstep.training.best import Best
 
 try:
     import optuna
@@ -28,8 +31,6 @@ except ImportError as error:
 
 
 def run_search(request: Request, settings: Settings) -> int:
-    if request.without("hydra/launcher") != request:
-        raise UserError("search= runs its trials on this machine. Leave hydra/launcher out.")
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     # Trials are composed as they come, so from a copy that later edits cannot reach.
     with tempfile.TemporaryDirectory() as scratch:
@@ -42,7 +43,6 @@ def run_search(request: Request, settings: Settings) -> int:
 class _Search:
     def __init__(self, request: Request, settings: Settings) -> None:
         assert settings.search is not None
-        self.settings = settings
         self.trials, self.seed = settings.search.trials, settings.search.seed
         swept = [each for each in request.overrides if key_of(each) in request.varied]
         fixed = [each for each in request.overrides if each not in swept]
@@ -60,7 +60,7 @@ class _Search:
         }
         check_all([sample := self._job(lowest)])
         folder = Path(str(sample.sweep))
-        with RunFolder(folder).locked():
+        with RunFolder(folder).locked(), sweep_callbacks(sample):
             self.study = self._open_study(folder, sample)
             unfinished = [t for t in self.study.trials if not t.state.is_finished()]
             left = self.trials - len(self.study.trials)
@@ -76,10 +76,8 @@ class _Search:
             return self._finish(folder)
 
     def _open_study(self, folder: Path, sample: Job) -> optuna.Study:
-        with sample.in_workdir():
-            task = target_of(self.settings.task, "task")
-        own_metric = getattr(task, "best_metric", Task.best_metric)
-        _, mode = metric_and_mode(self.settings.best, own_metric, getattr(task, "best_mode", None))
+        metric, mode = _objective(sample)
+        print(f"The search {mode}imizes {metric}.")
         file = optuna.storages.journal.JournalFileBackend(str(folder / "study.log"))
         study = optuna.create_study(
             storage=optuna.storages.JournalStorage(file),
@@ -87,6 +85,11 @@ class _Search:
             direction=f"{mode}imize",
             load_if_exists=True,
         )
+        if study.direction.name.lower() != f"{mode}imize":
+            raise UserError(
+                f"{folder} holds a search that goes the other way.\nUse another hydra.sweep.dir: "
+                f"this one {mode}imizes {metric}."
+            )
         own = self.request.without(*NOT_IN_A_SEARCH).overrides
         definition = [*sorted(own), *(f"{key} in {each}" for key, each in self.space.items())]
         if (stored := study.user_attrs.get("definition", definition)) != definition:
@@ -144,6 +147,17 @@ class _Search:
         return status
 
 
+def _objective(job: Job) -> tuple[str, str]:
+    """The metric that the trials return, and its direction."""
+    with job.in_workdir():
+        factory = Factory(job, Ranks())
+        if factory.splits.val is None:
+            return "train/loss", "min"
+        plan = factory.plan(length_of(factory.splits.train))
+        best = Best(factory.settings.best, factory.task(), plan)
+    return best.metric, best.mode
+
+
 def _overrides(values: dict[str, Any]) -> list[str]:
     return [f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v}" for k, v in values.items()]
 
@@ -164,6 +178,6 @@ def _distribution(text: str) -> optuna.distributions.BaseDistribution:
 
 def _copy_configs(folder: Path, copy: Path) -> None:
     copy.mkdir()
-    for path in (path for depth in ("", "*/", "*/*/") for path in folder.glob(f"{depth}*.yaml")):
+    for path in config_files(folder):
         (target := copy / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, target)

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import signal
-import sys
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -15,11 +14,13 @@ import torch
 
 from evenstep.config.job import Job, Outcome
 from evenstep.config.settings import read_settings
+from evenstep.environment import environment
 from evenstep.errors import UserError
 from evenstep.launch.launcher import run_job
 from evenstep.launch.rank import stop_when_orphaned
 from evenstep.loaders.feed import usable_cores
-from evenstep.signals import STOP_SIGNALS, handling, quit_now
+from evenstep.signals import STOP_SIGNALS, handling, quit_now, unless_nohup
+from evenstep.tracking.output import teeing
 from evenstep.tracking.run_folder import RunFolder
 
 
@@ -36,13 +37,15 @@ class Slots:
     def __init__(self, jobs: list[Job], total: int | None = None) -> None:
         """Takes all the jobs that will run, or a sample of them and their `total` number."""
         launches = [read_settings(job).launch for job in jobs]
-        gpus = max(launch.gpus for launch in launches)
-        if 0 < gpus < (most := max(launch.ranks for launch in launches)):
+        with environment(jobs[0].env):
+            gpus = max(launch.gpus for launch in launches)
+            ranks = [launch.ranks for launch in launches]
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if 0 < gpus < (most := max(ranks)):
             raise UserError(f"launch.nproc={most}, but {gpus} GPU(s) are visible. Lower it.")
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         self._free_gpus = (visible.split(",") if visible else list(map(str, range(gpus))))[:gpus]
         self.total = total or len(jobs)
-        fitting = max(1, gpus // min(launch.ranks for launch in launches))
+        fitting = max(1, gpus // min(ranks))
         self.count = min(launches[0].slots or fitting, self.total)
         # More slots than fit means that jobs share their GPUs.
         self._free_gpus *= -(-self.count // fitting)
@@ -84,7 +87,9 @@ class Slots:
         number = len(self.outcomes) + len(self._running) + 1
         print(f"[{number}/{self.total}] started   {job.name}", flush=True)
         ours, theirs = self._context.Pipe()
-        arguments = replace(job, live=self.count == 1), variables, theirs
+        env = {k: v for k, v in job.env.items() if not (gpus and k == "CUDA_VISIBLE_DEVICES")}
+        own = replace(job, env=env, live=self.count == 1, side_by_side=self.count > 1)
+        arguments = own, variables, theirs
         process = self._context.Process(target=_job_process, args=arguments)
         process.start()
         theirs.close()
@@ -121,12 +126,16 @@ class Slots:
         error = (
             f"killed by {signal.Signals(-status).name}" if status < 0 else f"exit status {status}"
         )
-        RunFolder(Path(running.job.folder)).mark_failed(error)
+        folder = RunFolder(Path(running.job.folder))
+        if status == 1 and (summary := folder.read_summary()).get("status") == "failed":
+            error = summary.get("error", error)  # from its watchdog
+        folder.mark_failed(error)
         return Outcome("failed", error=error)
 
     def _gpus_for(self, job: Job) -> list[str] | None:
         launch, free = read_settings(job).launch, list(dict.fromkeys(self._free_gpus))
-        needed = launch.ranks if launch.gpus else 0
+        with environment(job.env):
+            needed = launch.ranks if launch.gpus else 0
         return free[:needed] if len(free) >= needed else None
 
     def _on_signal(self, number: int, _frame: object) -> None:
@@ -156,15 +165,16 @@ def record_failure(job: Job, outcome: Outcome) -> None:
 
 
 def _job_process(job: Job, variables: dict[str, str], results: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    for number in unless_nohup(STOP_SIGNALS):
+        signal.signal(number, signal.SIG_DFL)
     os.environ.clear()
     os.environ.update(variables)
     multiprocessing.set_start_method(None, force=True)  # the loaders' workers start as usual
     sweep: Any = multiprocessing.parent_process()
     stop_when_orphaned(lambda: not sweep.is_alive())
-    if not job.live:  # its train.log has all of it, and errors still show
-        sys.stdout = Path(os.devnull).open("w")  # noqa: SIM115
+    if job.side_by_side:
         torch.set_num_threads(usable_cores())
-    outcome = run_job(job)
+    with teeing():
+        outcome = run_job(job)
     with suppress(OSError):
         results.send(replace(outcome, error=outcome.error and outcome.error[:2000]))

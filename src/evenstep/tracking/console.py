@@ -2,14 +2,13 @@
 
 import sys
 import time
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from evenstep.clock.plan import Plan
 from evenstep.tracking.metrics_file import Row
+from evenstep.tracking.output import RunLog
 
 _SECONDS_BETWEEN_LINES = 10.0
 _BAR = "{percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}, ETA {remaining}{postfix}"
@@ -24,37 +23,42 @@ def scores_text(row: Row, split: str = "val") -> str:
 
 
 class Console:
-    def __init__(self, log: Path | None = None, live: bool = True) -> None:
-        """Without a log it is silent, as on every rank but rank 0."""
-        self.log, self.live = log, live
+    def __init__(self, log: RunLog | None = None, live: bool = True, quiet: bool = False) -> None:
+        """Without a log it is silent, as on every rank but rank 0. `quiet` writes only to the log.
+
+        Make it before the streams are copied to the log, so that the bar stays out of there.
+        """
+        self.log, self.live, self.quiet, self._terminal = log, live, quiet, sys.stderr
         self._bar: Any = None
         self._loss: float | None = None
         self._next_update = float("inf")
 
     def info(self, text: str) -> None:
-        if self.log is None:
+        if self.log is None or self.quiet:
+            self.log_only(text)
             return
-        self.log_only(text)
-        with suppress(OSError):  # a closed terminal or pipe must not end the training
-            if self._bar is not None:
-                self._bar.clear()
-            print(text, flush=True)
+        if self._bar is not None:
+            self._bar.clear()
+        print(text, flush=True)
 
     def log_only(self, text: str) -> None:
-        """Writes to the log, and not to the terminal."""
         if self.log is not None:
-            with suppress(OSError), self.log.open("a", encoding="utf-8", errors="replace") as file:
-                print(text, file=file)
+            self.log.write(f"{text}\n")
 
     def start(self, plan: Plan, step: int) -> None:
         if self.log is None:
             return
         self._plan, self._first_step, self._started = plan, step, time.monotonic()
         self._next_update = self._started + _SECONDS_BETWEEN_LINES
-        if self.live and sys.stderr.isatty():
+        if self.live and self._terminal.isatty():
             tqdm.monitor_interval = 0  # its thread would be copied into forked workers
             self._bar = tqdm(
-                total=plan.total_steps, initial=step, bar_format=_BAR, leave=False, smoothing=0
+                total=plan.total_steps,
+                initial=step,
+                bar_format=_BAR,
+                leave=False,
+                smoothing=0,
+                file=self._terminal,
             )
             self._next_update = self._started
 

@@ -21,15 +21,33 @@ def read_rows(path: Path) -> list[Row]:
     return [row for line in lines if (row := _parse(line)) is not None]
 
 
+def count_damaged_lines(path: Path) -> int:
+    """The last line does not count, since it may still be being written."""
+    if not path.exists():
+        return 0
+    with path.open("rb") as file:
+        return sum(line.endswith(b"\n") and _parse(line) is None for line in file)
+
+
+def last_step(path: Path) -> int | None:
+    if not path.exists():
+        return None
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - 2**16))
+        rows = [row for line in file if (row := _parse(line)) is not None]
+    return rows[-1]["step"] if rows else None
+
+
 class MetricsFile:
     def __init__(self, path: Path, keep_until_step: int | None) -> None:
         """Rows after the checkpoint's step are cut off, since the run will write them again."""
-        self.file = path.open("a+b")
+        self.file = path.open("a+b", buffering=0)
         self.file.truncate(0 if keep_until_step is None else self._length_until(keep_until_step))
 
     def append(self, row: Row) -> None:
-        self.file.write(json.dumps(row).encode() + b"\n")
-        self.file.flush()
+        line = json.dumps(row).encode() + b"\n"
+        while line:  # on a disk that is nearly full, only a second write raises
+            line = line[self.file.write(line) :]
 
     def sync(self) -> None:
         os.fsync(self.file.fileno())
@@ -56,4 +74,6 @@ def _parse(line: bytes) -> Row | None:
         row = json.loads(line)
     except ValueError:
         return None
-    return row if isinstance(row, dict) and "step" in row else None
+    if not (isinstance(row, dict) and isinstance(row.get("step"), int)):
+        return None
+    return row if all(isinstance(each, int | float | None) for each in row.values()) else None

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import json
 import os
 import shlex
 import time
@@ -12,8 +13,8 @@ from typing import Any, Literal
 
 import yaml
 
-from evenstep.errors import UserError
-from evenstep.storage import read_json, write_json, write_text
+from evenstep.errors import StorageError, UserError
+from evenstep.storage import DamagedFile, read_json, write_json, write_text
 
 FORMAT = 1
 
@@ -31,6 +32,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.log = path / "train.log"
         self.picture = path / "batch.png"
+        self._lock: int | None = None  # its descriptor, while this process holds it
 
     def __str__(self) -> str:
         """The path as it is shortest to type."""
@@ -47,6 +49,57 @@ class RunFolder:
         """An empty dict if the run has not got as far as writing the file."""
         path = self.path / f"{name}.json"
         return read_json(path, FORMAT) if path.exists() else {}
+
+    def read_summary(self) -> dict[str, Any]:
+        """Empty if it is damaged too, since a resume needs nothing from it and writes it anew."""
+        try:
+            return self.read("summary")
+        except DamagedFile:
+            return {}
+
+    def write_last_summary(self, summary: dict[str, Any]) -> None:
+        """Gets the status into the file even on a full disk, or in a folder that was moved."""
+        if (path := self._location()) is None:
+            return
+        try:
+            RunFolder(path).write("summary", summary)
+        except OSError:
+            short = {"format": FORMAT, **{key: summary[key] for key in ("status", "step")}}
+            with (path / "summary.json").open("r+b") as file:  # in place, which needs no room
+                file.write(json.dumps(short).encode())
+                file.truncate()
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Around writes to the folder: refuses one that is no longer ours, and explains errors."""
+        if (path := self._location()) is None:
+            raise StorageError(
+                f"{self.path} was deleted while the run was using it, so the run has stopped.\n"
+                "To start again, give it a hydra.run.dir of its own."
+            )
+        if path != self.path:
+            raise StorageError(
+                f"{self.path} was moved while the run was using it.\n"
+                f"To continue: {command('resume', RunFolder(path))}"
+            )
+        try:
+            yield
+        except OSError as error:
+            raise StorageError(
+                f"{self.path} cannot be written to: {error.strerror or error}.\n"
+                "The checkpoints are intact. Make room on the disk, and run the command again."
+            ) from error
+
+    def _location(self) -> Path | None:
+        """Where the folder that this process has locked is now."""
+        if self._lock is None:
+            return self.path
+        for lock in (self.path / ".lock", Path(f"/proc/self/fd/{self._lock}")):
+            with suppress(OSError):
+                lock = lock.readlink() if lock.is_symlink() else lock
+                if os.path.samestat(lock.stat(), os.fstat(self._lock)):
+                    return lock.parent
+        return None
 
     def write(self, name: Literal["run", "plan", "summary"], content: dict[str, Any]) -> None:
         write_json(self.path / f"{name}.json", {"format": FORMAT, **content})
@@ -65,9 +118,10 @@ class RunFolder:
 
     def mark_failed(self, error: str) -> None:
         """For the launcher, when rank 0 was killed or did not know the cause."""
-        summary = self.read("summary")
+        summary = self.read_summary()
         if summary.get("status") in ("running", "failed") and not self.is_in_use():
-            self.write("summary", summary | {"status": "failed", "error": error})
+            with suppress(OSError):
+                self.write_last_summary(summary | {"status": "failed", "error": error})
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -88,11 +142,15 @@ class RunFolder:
                     )
                 time.sleep(0.1)
             file.truncate(0)
-            print(f"process {os.getpid()} on {os.uname().nodename}", file=file, flush=True)
+            with suppress(OSError):  # it is only for a message
+                os.write(file.fileno(), f"process {os.getpid()} on {os.uname().nodename}".encode())
+            self._lock = file.fileno()
             try:
                 yield
             finally:
-                self._remove_if_unused()
+                if self._location() == self.path:
+                    self._remove_if_unused()
+                self._lock = None
 
     def is_in_use(self) -> bool:
         """Ask from another process than the run's: closing the file would release its lock."""

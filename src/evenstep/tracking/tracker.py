@@ -18,6 +18,7 @@ class Tracker:
         self.plan, self.console, self.throughput = plan, console, Throughput(plan.ruler)
         self.advance = console.advance
         self.last: Row = {}  # the latest value of each metric
+        self.has_checkpoint = False
         self._folder: RunFolder | None = None
         self._loggers: dict[str, Logger] = {}
 
@@ -35,15 +36,17 @@ class Tracker:
             {**self._clock(step), "perf/seconds": round(self.throughput.seconds, 3), **metrics}
         )
         self.last.update(row)
-        self._metrics.append(row)
+        with self._folder.writing():
+            self._metrics.append(row)
         self.console.show(row)
         self._each_logger(lambda logger: logger.log(row))
 
     def flush(self, step: int, best: Row | None) -> None:
         """Called before a checkpoint, whose rows must then be on the disk."""
         if self._folder is not None:
-            self._metrics.sync()
-            self._folder.write("summary", self.summary("running", step, best))
+            with self._folder.writing():
+                self._metrics.sync()
+                self._folder.write("summary", self.summary("running", step, best))
 
     def summary(self, status: Status, step: int, best: Row | None) -> dict[str, Any]:
         return {
@@ -51,6 +54,7 @@ class Tracker:
             **self._clock(step),
             "last": self.last,
             "best": best and finite(best),
+            "has_checkpoint": self.has_checkpoint,
         }
 
     def finish(self, summary: dict[str, Any]) -> None:
@@ -59,7 +63,7 @@ class Tracker:
         self.console.close()
         try:
             self._metrics.close()
-            self._folder.write("summary", summary)
+            self._folder.write_last_summary(summary)
         finally:
             self._each_logger(lambda logger: logger.finish(summary))
 

@@ -10,7 +10,7 @@ import threading
 from contextlib import suppress
 from typing import Any, Literal
 
-from evenstep.errors import require_at_least
+from evenstep.errors import UserError, require_at_least
 from evenstep.tracking.logger import Logger, RunInfo
 from evenstep.tracking.metrics_file import Row
 
@@ -19,7 +19,7 @@ class Wandb(Logger):
     """Logs to Weights & Biases, or offline if there is no key or no network.
 
     Args:
-        project: The wandb project.
+        project: The wandb project. None is the variable `WANDB_PROJECT`, or else evenstep.
         entity: The wandb user or team. None is the key's default.
         name: The run's display name. None is its overrides.
         group: The run's group. None is the name of its sweep's folder.
@@ -31,7 +31,7 @@ class Wandb(Logger):
 
     def __init__(
         self,
-        project: str = "evenstep",
+        project: str | None = None,
         entity: str | None = None,
         name: str | None = None,
         group: str | None = None,
@@ -41,6 +41,16 @@ class Wandb(Logger):
         timeout: float = 30.0,
     ) -> None:
         require_at_least("logger.wandb.timeout", timeout, 1)
+        project = project or os.environ.get("WANDB_PROJECT") or "evenstep"
+        for key, value in {"project": project, "entity": entity or ""}.items():
+            if len(value) > 128 or set(value) & set("/\\#?%:"):
+                raise UserError(
+                    f"logger.wandb.{key}={value}, but wandb takes at most 128 characters there, "
+                    "and none of / \\ # ? % :"
+                )
+        for tag in tags or ():
+            if not 1 <= len(tag) <= 64:
+                raise UserError(f"logger.wandb.tags has {tag!r}, but a tag has 1 to 64 characters.")
         self.options = {"project": project, "entity": entity, "tags": tags, "mode": mode}
         self.name, self.group, self.axis, self.timeout = name, group, axis, timeout
         self._outbox: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()

@@ -46,14 +46,18 @@ def main() -> None:
     best = {f"best/{name}": value for name, value in (summary.get("best") or {}).items()}
     run.summary.update({"status": summary["status"], **best})
 
-    sync = f"wandb sync {shlex.quote(str(Path(run.dir).parent))}"
+    # Every offline attempt has a folder. wandb skips those that it has uploaded already.
+    parts = sorted({*map(str, folder.glob("wandb/offline-run-*")), str(Path(run.dir).parent)})
+    sync = shlex.join(["wandb", "sync", *([] if run.offline else ["--include-online"]), *parts])
     watchdog = threading.Timer(
         timeout, _abandon, [f"wandb did not answer. To upload later: {sync}"]
     )
     watchdog.daemon = True
     watchdog.start()
     offline = run.offline
-    run.finish(exit_code=int(summary["status"] == "failed"))
+    if summary["status"] == "interrupted":
+        run.mark_preempting()  # with an exit code above 0, wandb then shows it as pre-empted
+    run.finish(exit_code={"finished": 0, "interrupted": 75}.get(summary["status"], 1))
     if offline:
         write_json(mark, {"format": _FORMAT, "step": sent})
         _info(f"wandb logged offline. To upload: {sync}")

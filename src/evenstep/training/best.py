@@ -1,12 +1,13 @@
 """The best validation so far, and early stopping."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from evenstep.clock.durations import DurationText, parse_duration
 from evenstep.clock.plan import Plan, in_records
-from evenstep.errors import SharedError, nearest
+from evenstep.errors import UserError, nearest
 from evenstep.training.task import Task
 
 
@@ -19,17 +20,21 @@ class BestConfig:
     patience: DurationText | None = None
 
 
-def metric_and_mode(config: BestConfig, task_metric: str, task_mode: str | None) -> tuple[str, str]:
-    metric = config.metric or task_metric
-    mode = "min" if "loss" in metric else "max"
-    if metric == task_metric:
-        mode = task_mode or mode
-    return metric, config.mode or mode
+# A metric whose name holds one of these is minimized, unless the config or the task says otherwise.
+_LOWER_IS_BETTER = re.compile(
+    r"loss|error|perplexity|(?<![a-z])(bits|err|mae|mape|r?mse|wer|cer|ppl|nll|bpb|bpc|fid)(?![a-z])"
+)
 
 
 class Best:
     def __init__(self, config: BestConfig, task: Task, plan: Plan) -> None:
-        self.metric, self.mode = metric_and_mode(config, task.best_metric, task.best_mode)
+        self.metric = config.metric or task.best_metric
+        is_tasks = self.metric.replace("/ema/", "/") == task.best_metric.replace("/ema/", "/")
+        stated = config.mode or (task.best_mode if is_tasks else None)
+        if stated not in ("min", "max", None):
+            raise UserError(f'the task\'s best_mode is {stated!r}, but it must be "min" or "max".')
+        self.mode = stated or ("min" if _LOWER_IS_BETTER.search(self.metric.lower()) else "max")
+        self.mode_is_guessed = stated is None and not self.metric.endswith("/loss")
         self.plan, self.patience = plan, None
         if config.patience is not None:
             self.patience = parse_duration("best.patience", config.patience)
@@ -40,17 +45,22 @@ class Best:
 
     def consider(self, step: int, metrics: dict[str, float]) -> bool:
         """Records a validation, and returns whether it is the best so far."""
-        if self.metric not in metrics:
-            raise SharedError(
-                f"best.metric={self.metric}, which the task does not report.\n"
-                + nearest(self.metric, metrics)
-            )
         self.latest_step = step
+        if self.problem_with(metrics):
+            return False
         sign = 1 if self.mode == "max" else -1
         to_beat = sign * self.metrics[self.metric] if self.metrics else -math.inf
         if improved := sign * metrics[self.metric] > to_beat:
             self.step, self.metrics = step, metrics
         return improved
+
+    def problem_with(self, metrics: dict[str, float]) -> str | None:
+        """Why these scores cannot be compared, if they cannot."""
+        if self.metric not in metrics:
+            return f"the task did not report {self.metric}. {nearest(self.metric, metrics)}"
+        if not math.isfinite(value := metrics[self.metric]):
+            return f"{self.metric} is {value}."
+        return None
 
     @property
     def out_of_patience(self) -> bool:

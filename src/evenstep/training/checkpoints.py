@@ -5,15 +5,26 @@ import pickle
 import shutil
 import zipfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from evenstep.errors import UserError, nearest
+from evenstep.serialization import load, with_numpy, without_numpy
 from evenstep.storage import replacing, require_format
 
-FORMAT = 1
+FORMAT = 2
+# What format 2 added, as a format 1 checkpoint would have it.
+_ADDED_IN_2: dict[str, Any] = {
+    "numpy": [],
+    "buffers": {},
+    "optimizer_layout": None,
+    "train_weights": None,
+    "overflow": None,
+    "data": {},
+}
 
 
 class DamagedCheckpoint(UserError):
@@ -26,17 +37,26 @@ def read_checkpoint(path: Path, verify: bool = True) -> dict[str, Any]:
             with zipfile.ZipFile(path) as archive:
                 if archive.testzip() is not None:
                     raise ValueError("a checksum does not match")
-        state = torch.load(path, map_location="cpu", weights_only=True, mmap=not verify)
+        state = load(path, map_location="cpu", mmap=not verify)
     except FileNotFoundError as error:
         raise UserError(f"{path} does not exist.") from error
     except pickle.UnpicklingError as error:
-        raise DamagedCheckpoint(
-            f"{path} is damaged, or holds more than tensors and plain values."
-        ) from error
+        raise DamagedCheckpoint(_unpickling_message(path)) from error
     except Exception as error:  # a flipped bit can surface as nearly anything
         raise DamagedCheckpoint(f"{path} is damaged.") from error
     require_format(path, state, FORMAT)
-    return state
+    state = _ADDED_IN_2 | state
+    return with_numpy(state, state.pop("numpy"))
+
+
+def _unpickling_message(path: Path) -> str:
+    with suppress(Exception):
+        if names := torch.serialization.get_unsafe_globals_in_checkpoint(path):
+            return (
+                f"{path} holds {', '.join(sorted(names))}, which weights_only=True refuses. If you "
+                "trust them, call torch.serialization.add_safe_globals in your model's module."
+            )
+    return f"{path} is damaged."
 
 
 class Checkpoints:
@@ -100,7 +120,7 @@ class Checkpoints:
             self.last_step = steps[path] if path == self.last else None
             return path
         if damage:
-            raise UserError("\n".join([*damage, f"To start afresh, remove {self.folder}."]))
+            raise UserError("\n".join([*damage, "To start afresh, use another hydra.run.dir."]))
         return None
 
     def remove_partial_files(self) -> None:
@@ -112,10 +132,11 @@ class Checkpoints:
         return sorted(paths, key=lambda path: -int(path.stem[5:]))
 
     def _write(self, path: Path, state: dict[str, Any]) -> None:
+        plain, numpy_entries = without_numpy(state)
         try:
             self.folder.mkdir(exist_ok=True)
             with replacing(path) as file:
-                torch.save({"format": FORMAT, **state}, file)
+                torch.save({"format": FORMAT, **plain, "numpy": numpy_entries}, file)
         except (OSError, RuntimeError) as error:
             cause = error if isinstance(error, OSError) else error.__context__ or error
             raise UserError(

@@ -1,29 +1,51 @@
 """An exponential moving average of the model's weights."""
 
-import copy
+from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from evenstep.training.modes import changed_by_mode
+from evenstep.training.modules import deep_copy, load_module_state
+
 
 class EMA:
-    """Parameters are averaged. Buffers are the model's own."""
+    """Holds only the averaged parameters. Buffers and all other state are the model's own."""
 
     def __init__(self, model: nn.Module, decay: float) -> None:
-        self.model, self._averaged = model, copy.deepcopy(model).requires_grad_(False)
+        self.model = model
+        self._averages = {
+            each: nn.Parameter(_at_least_fp32(each.detach()).clone(), requires_grad=False)
+            for each in model.parameters()
+            if each.is_floating_point() or each.is_complex()
+        }
         self._average: Any = get_ema_multi_avg_fn(decay)
 
+    @torch.no_grad()
     def update(self) -> None:
-        self._average(list(self._averaged.parameters()), list(self.model.parameters()), None)
+        current = [_at_least_fp32(each) for each in self._averages]
+        self._average(list(self._averages.values()), current, None)
 
     def module(self) -> nn.Module:
-        for averaged, current in zip(self._averaged.buffers(), self.model.buffers(), strict=True):
-            averaged.copy_(current)
-        return self._averaged
+        """A copy of the model as it is now, with the averaged weights in the model's own dtypes."""
+        changing = set(changed_by_mode(self.model))
+        weights = {
+            each: average
+            if each.dtype == average.dtype and each not in changing
+            else nn.Parameter(average.to(each.dtype, copy=True), requires_grad=False)
+            for each, average in self._averages.items()
+        }
+        return deep_copy(self.model, "ema_decay", weights)
 
     def state_dict(self) -> dict[str, Any]:
-        return self.module().state_dict()
+        return deep_copy(self.model, "ema_decay", self._averages).state_dict()
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._averaged.load_state_dict(state)
+    def load_state_dict(self, state: dict[str, Any], buffers: Iterable[str]) -> None:
+        load_module_state(deep_copy(self.model, "ema_decay", self._averages), state, buffers)
+
+
+def _at_least_fp32(tensor: torch.Tensor) -> torch.Tensor:
+    """In half precision, an update of a thousandth would round to nothing."""
+    return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor

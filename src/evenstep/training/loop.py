@@ -21,6 +21,8 @@ def train(run: Run) -> Status:
             records = len(plan.ruler.positions(step))
             learner.update(step, batches, batches.count(records), records, run.lr_curve(step))
             run.step = step
+            if step == 1:  # most optimizers have state only now
+                run.check_state_is_loadable()
             if not after_step(run):
                 return "interrupted"
     except ValidationInterrupted:  # the resume validates this step again
@@ -32,9 +34,10 @@ def train(run: Run) -> Status:
 def after_step(run: Run) -> bool:
     """Validates, logs and saves as the plan says. Returns False if the run is interrupted here."""
     plan, step, best, stop = run.plan, run.step, run.best, run.stop
+    run.watchdog.beat()
     run.tracker.advance(step)
     scores = run.validate() if run.validation_pending or plan.validation.fires_at(step) else {}
-    improved = bool(scores) and best.consider(step, scores)
+    improved = bool(scores) and run.is_new_best(scores)
     ends = step == plan.total_steps or best.out_of_patience
     if ends or plan.log.fires_at(step):
         run.tracker.log(step, run.training_metrics() | scores)

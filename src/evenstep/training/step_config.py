@@ -21,6 +21,7 @@ class StepConfig:
     clip_grad_norm: float | None = None
     ema_decay: float | None = None
     find_unused_parameters: bool = False
+    keep_in_eval: list[str] = field(default_factory=list)
     param_groups: ParamGroups = field(default_factory=ParamGroups)
 
     def __post_init__(self) -> None:

@@ -1,5 +1,9 @@
 """The stream, the clock and exact resume for a loop of your own. Needs no Hydra."""
 
+import copy
+import inspect
+import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import asdict
@@ -16,9 +20,10 @@ from evenstep.clock.ruler import LastBatch
 from evenstep.errors import UserError
 from evenstep.interfaces import with_defaults
 from evenstep.loaders import Feed, Loader, auto
-from evenstep.rng import seed_globals
+from evenstep.rng import preserved_generators, seed_globals
 from evenstep.samplers import Sampler, Shuffle
 from evenstep.samplers.slicing import Slicing
+from evenstep.sources.contents import contents_of
 from evenstep.sources.splits import checked, length_of
 from evenstep.training.pipeline import build_pipeline
 
@@ -38,7 +43,7 @@ class Steps:
         seed: Decides the order of records and every random draw.
         records_per_epoch: None is the dataset's length.
         last_batch: What happens where an epoch does not end on a batch.
-        sampler: None shuffles each pass.
+        sampler: One of `evenstep.samplers`, or a torch Sampler. None shuffles each pass.
         augment: None leaves the items as they are.
         collate: Makes a batch from a list of items. None is torch's `default_collate`.
         loader: One of `evenstep.loaders`, not yet called.
@@ -72,14 +77,28 @@ class Steps:
 
         rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         augment, device = augment or Augment(), torch.device(device)
-        self._pipeline = build_pipeline(
-            Feed(dataset, seed, augment, collate, device=device, largest_batch=batch_size),
-            self.plan,
-            lambda: Shuffle(length_of(dataset) or 1, seed) if sampler is None else sampler,
-            lambda feed: with_defaults(loader(feed, workers=workers), Loader, "loader"),
-            Slicing(ranks),
-            rank,
-        )
+        if getattr(sampler, "num_replicas", 1) > 1:
+            raise UserError("Steps gives each rank its share itself. Leave DistributedSampler out.")
+        options = {"workers": workers}
+        if "local_ranks" in inspect.signature(loader).parameters:
+            options["local_ranks"] = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+
+        def make_sampler() -> Any:
+            if sampler is None:
+                return Shuffle(length_of(dataset) or 1, seed)
+            if hasattr(sampler, "records_at"):
+                return sampler
+            return copy.deepcopy(sampler, {id(dataset): dataset})  # it is replayed from its start
+
+        with preserved_generators():  # the user may have seeded them for the model
+            self._pipeline = build_pipeline(
+                Feed(dataset, seed, augment, collate, device=device, largest_batch=batch_size),
+                self.plan,
+                make_sampler,
+                lambda feed: with_defaults(loader(feed, **options), Loader, "loader"),
+                Slicing(ranks),
+                rank,
+            )
         self._stream, self._loader = self._pipeline.stream, self._pipeline.loader
         if any([] in self._stream.slicing.sizes(size) for size in self.plan.ruler.batch_sizes):
             raise UserError(
@@ -87,6 +106,7 @@ class Steps:
                 'nothing.\nRaise batch_size, or use last_batch="carry".'
             )
         self._identity = self._pipeline.fingerprint | {"seed": seed, **asdict(self.plan.ruler)}
+        self._identity |= contents_of(dataset)
         self._events: dict[str, Event] = {}
         self._own_records = 0
 
@@ -94,6 +114,12 @@ class Steps:
         return self.plan.total_steps
 
     def __iter__(self) -> Iterator[Any]:
+        if self.step >= len(self):
+            warnings.warn(
+                f"All {len(self):,} steps are done, so this loop gets no batch. One loop over "
+                "Steps is the whole run: set its length, and drop any loop over epochs.",
+                stacklevel=2,
+            )
         feed = self._pipeline.feed
         with closing(self._loader):
             for micro_batch, batch in self._loader.batches(self._stream.micro_batches(self.step)):

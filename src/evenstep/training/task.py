@@ -10,6 +10,7 @@ from torch import nn
 from evenstep.distributed.parallel import Number
 from evenstep.errors import UserError
 from evenstep.interfaces import class_name, original
+from evenstep.training.modules import sparse_embeddings
 
 
 class Task(Protocol):
@@ -19,7 +20,7 @@ class Task(Protocol):
     """
 
     best_metric: str = "val/loss"  # what `best.pt` is chosen by, unless the config says otherwise
-    best_mode: Literal["min", "max"] | None = None  # None: told from the metric's name
+    best_mode: Literal["min", "max"] | None = None  # None: guessed from the metric's name
     mixes_records: bool = False  # True if a record's loss depends on the rest of its micro-batch
 
     @abstractmethod
@@ -79,4 +80,11 @@ class TaskForward(nn.Module):
         # parameters, one gradient is enough, and the other parameters stay unused.
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
         touched = trained[:1] if self._find_unused else trained
-        return torch.stack([parameter.sum().float() for parameter in touched]).sum() * 0, 0
+        sparse = {each.weight for each in sparse_embeddings(self)}
+        sums = [(_no_rows_of(each) if each in sparse else each).sum().float() for each in touched]
+        return torch.stack(sums).sum() * 0, 0
+
+
+def _no_rows_of(table: nn.Parameter) -> torch.Tensor:
+    """Its gradient is sparse and empty. DDP expects a sparse one from every rank."""
+    return nn.functional.embedding(table.new_zeros(0, dtype=torch.long), table, sparse=True)

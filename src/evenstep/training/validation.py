@@ -11,9 +11,10 @@ from torch import nn
 
 from evenstep.distributed.ranks import Ranks
 from evenstep.errors import UserError
-from evenstep.interfaces import class_name, overrides
+from evenstep.interfaces import class_name, original, overrides
 from evenstep.loaders.base import Loaded
 from evenstep.rng import seed_globals
+from evenstep.training.held_metrics import metrics_in, move_states_to_rank_zero, without_sync
 from evenstep.training.step_config import StepConfig
 from evenstep.training.task import Task
 
@@ -37,14 +38,22 @@ class Validation:
     def score(
         self, models: Mapping[str, nn.Module], stop_requested: Callable[[], bool] | None = None
     ) -> dict[str, float]:
-        """The metrics of each model, under its prefix. The same on every rank."""
-        records, gathered = self.gather(models, self.task.evaluate, stop_requested)
+        """The metrics of each model, under its prefix. The same on every rank.
+
+        The models and the task must be in eval mode.
+        """
+        held = metrics_in(original(self.task))
+        # One pass over the data serves all models, unless the task adds things up itself.
+        passes = [{prefix: each} for prefix, each in models.items()] if held else [models]
         metrics: dict[str, float] = {}
-        with self.ranks.share_errors():
-            if self.ranks.is_rank_zero:
-                for prefix, outputs in gathered.items():
-                    for name, value in self._metrics(outputs, records).items():
-                        metrics[f"{self.split}/{prefix}{name}"] = float(value)
+        for scored in passes:
+            records, gathered = self.gather(scored, self.task.evaluate, stop_requested)
+            move_states_to_rank_zero(held, self.ranks)
+            with self.ranks.share_errors():
+                if self.ranks.is_rank_zero:
+                    for prefix, outputs in gathered.items():
+                        for name, value in self._metrics(outputs, records).items():
+                            metrics[f"{self.split}/{prefix}{name}"] = float(value)
         return self.ranks.broadcast({**metrics, f"{self.split}/records": records})
 
     def gather(
@@ -54,9 +63,6 @@ class Validation:
         stop_requested: Callable[[], bool] | None = None,
     ) -> tuple[int, dict[str, Outputs]]:
         """The record count, and what `function` returns: numbers summed, rows in record order."""
-        modes = {module: module.training for model in models.values() for module in model.modules()}
-        for model in models.values():
-            model.eval()
         records, results, batches, unfinished = 0, [], self.batches(), True
         while unfinished:
             vote_at, has_more = time.monotonic() + _SECONDS_BETWEEN_VOTES, False
@@ -79,8 +85,6 @@ class Validation:
             )
             if unfinished and stop:
                 raise ValidationInterrupted
-        for module, training in modes.items():
-            module.training = training
 
         everyone = self.ranks.all_gather((records, results))
         parts: dict[str, dict[str, list[torch.Tensor]]] = {p: defaultdict(list) for p in models}
@@ -112,7 +116,10 @@ class Validation:
             for name, value in outputs.items()
             if name != "weight" and (value.ndim == 0 or not has_metrics)
         }
-        return {**means, **self.task.metrics(outputs)}
+        if not has_metrics:
+            return means
+        with without_sync(self.ranks):
+            return {**means, **self.task.metrics(outputs)}
 
 
 def _join(values: list[torch.Tensor]) -> torch.Tensor:

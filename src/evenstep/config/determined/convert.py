@@ -14,6 +14,7 @@ _LENGTHS = {
     "log_every": "scheduling_unit",
 }
 _DEFAULT_SCHEDULING_UNIT = 100
+_DEFAULT_MAX_RESTARTS = 5
 
 
 class Conversion:
@@ -31,8 +32,9 @@ class Conversion:
         self._learning_rate()
         self._metric()
         self._set("seed", source.count("reproducibility.experiment_seed"))
-        self._set("launch.nproc", None if self._slots is None else max(self._slots, 1))
-        self._set("launch.max_restarts", source.count("max_restarts"))
+        self._set("launch.nproc", self._slots or 1)
+        restarts = source.count("max_restarts")
+        self._set("launch.max_restarts", _DEFAULT_MAX_RESTARTS if restarts is None else restarts)
         self._sweep()
 
     def _set(self, key: str, value: Any) -> None:
@@ -152,6 +154,11 @@ class Conversion:
 
     def _sweep(self) -> None:
         searcher = self.source.take("searcher.name")
+        if searcher not in (None, "single") and not self._ranges:
+            self.remarks.append(
+                f"searcher.name: the {searcher} search is dropped, and this is one run. Only "
+                "ranges of the learning rate and the batch size are carried over."
+            )
         if not self._ranges:
             return
         if not isinstance(searcher, str | None):
@@ -160,6 +167,8 @@ class Conversion:
         if searcher == "grid" or not any(each.interval for each in self._ranges.values()):
             self.config["hydra"] = {"sweeper": {"params": listed}}
             self.remarks.append("The ranges are a grid: add --multirun to run it.")
+            if searcher not in (None, "grid"):
+                self.remarks.append(f"searcher.name: the grid takes the place of {searcher}.")
             return
         space = {}
         for key, each in self._ranges.items():

@@ -7,10 +7,11 @@ from typing import Any
 
 import yaml
 
-from evenstep.config.trees import is_under
 from evenstep.errors import UserError
+from evenstep.names import is_under
 from evenstep.sources.formats.tables import read_text
 
+_MAX_DEPTH, _MAX_VALUES = 50, 100_000
 _UNITS = ("records", "batches", "epochs")
 _MOST_GRID_POINTS = 1000
 
@@ -29,7 +30,8 @@ class Source:
         self.path = path
         self._read: list[str] = []
         try:
-            self.tree = yaml.safe_load(read_text(path))
+            _check_size(path, text := read_text(path))
+            self.tree = yaml.safe_load(text)
         except yaml.YAMLError as error:
             raise UserError(f"{path} is not valid YAML: {error}") from error
         known = ("searcher", "hyperparameters", "records_per_epoch")
@@ -119,3 +121,23 @@ class Source:
         rounded = [math.floor(p + 0.5) if kind == "int" else float(f"{p:.6g}") for p in points]
         ends = min(rounded[:2]), max(rounded[:2])
         return Range(list(dict.fromkeys(rounded[2:])), ends, kind == "log")
+
+
+def _check_size(path: Path, text: str) -> None:
+    """Counts the values that aliases stand for, without making them."""
+    sizes: dict[str | None, float] = {}
+    total: float = 0
+    opened: list[tuple[str | None, float]] = []
+    for event in yaml.parse(text, yaml.SafeLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, total))
+            sizes[event.anchor] = math.inf  # for an alias inside its own anchor
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = total - before
+        total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if len(opened) > _MAX_DEPTH or total > _MAX_VALUES:
+            raise UserError(
+                f"{path} is past the limit of {_MAX_DEPTH} levels and {_MAX_VALUES:,} values, "
+                "aliases included. Remove what is not the experiment's config."
+            )

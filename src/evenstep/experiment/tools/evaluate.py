@@ -1,6 +1,5 @@
 """`evenstep eval`: scores a checkpoint."""
 
-import copy
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from evenstep.sources.labels import classes_of
 from evenstep.sources.parts import name_of
 from evenstep.sources.splits import checked, unwrapped
 from evenstep.training.checkpoints import read_checkpoint
+from evenstep.training.modules import deep_copy, load_module_state
 from evenstep.training.task import Task, module_of
 from evenstep.training.validation import Validation
 
@@ -59,12 +59,16 @@ def _load(
     model: nn.Module, task: Task, state: dict[str, Any], path: Path, device: torch.device
 ) -> dict[str, nn.Module]:
     weights = {"": state["model"]} | ({"ema/": state["ema"]} if state["ema"] else {})
-    models = {prefix: copy.deepcopy(model) for prefix in weights}
+    models = {prefix: deep_copy(model, "ema_decay") if prefix else model for prefix in weights}
     try:
         for prefix, each in models.items():
-            each.to(device).load_state_dict(weights[prefix])
+            each.train()  # as it was saved, which matters to layers that merge weights in eval()
+            load_module_state(each.to(device), weights[prefix], state["buffers"].get("model", ()))
+            each.eval()
         if (module := module_of(task)) is not None:
-            module.to(device).load_state_dict(state["task"])
+            module.train()
+            load_module_state(module.to(device), state["task"], state["buffers"].get("task", ()))
+            module.eval()
     except RuntimeError as error:
         raise UserError(f"{path} does not fit the model: {error}") from error
     return models

@@ -14,11 +14,10 @@ import torch
 from evenstep import loaders
 from evenstep.errors import UserError
 from evenstep.experiment.factory import Factory
-from evenstep.experiment.wiring import build_experiment, build_run
+from evenstep.experiment.wiring import build_experiment, build_learner
 from evenstep.loaders import Loader
 from evenstep.loaders.feed import usable_cores
 from evenstep.reports.tables import aligned
-from evenstep.tracking.console import Console
 from evenstep.training.batches import Batches
 
 _WORTH_A_CHANGE = 1.1  # below this, a gain is hard to tell from noise
@@ -43,7 +42,7 @@ class Profiler:
             experiment.pipeline,
             factory.ranks.device,
         )
-        self.learner = build_run(experiment, Console()).learner
+        self.learner = build_learner(experiment)
         endless = replace(experiment.plan, total_steps=2**40)
         self.stream = replace(self.pipeline.stream, plan=endless)
         batch_size = self.stream.plan.ruler.batch_sizes[0]

@@ -1,0 +1,62 @@
+"""Applies a function to the tensors in a nested batch of dicts, lists, tuples and dataclasses."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+
+
+def map_leaves(value: Any, is_leaf: Callable[[Any], bool], change: Callable[[Any], Any]) -> Any:
+    """Applies `change` to each nested value that passes `is_leaf`.
+
+    A container in which nothing changes is returned as it is. Any other is copied, with its type
+    and all its attributes, and its `__init__` is not run again.
+    """
+    if is_leaf(value):
+        return change(value)
+    if isinstance(value, Mapping):
+        entries = dict(value)
+    elif isinstance(value, tuple | list):
+        entries = dict(enumerate(value))
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+        entries = {name: getattr(value, name) for name in names} | getattr(value, "__dict__", {})
+    else:
+        return value
+    mapped = {key: map_leaves(each, is_leaf, change) for key, each in entries.items()}
+    changed = {key: each for key, each in mapped.items() if each is not entries[key]}
+    return with_entries(value, changed) if changed else value
+
+
+def with_entries(container: Any, changed: dict[Any, Any]) -> Any:
+    """A copy of a mapping, list, tuple or dataclass, with other values at some of its keys."""
+    if isinstance(container, tuple):
+        items = [changed.get(number, each) for number, each in enumerate(container)]
+        return container._make(items) if hasattr(container, "_make") else type(container)(items)
+    if isinstance(container, Mapping) and not isinstance(container, MutableMapping):
+        return {**container, **changed}
+    result = copy.copy(container)
+    if isinstance(container, MutableMapping) and not isinstance(container, dict):
+        # Such a mapping keeps its entries in a dict, which the copy would share.
+        vars(result).update({k: copy.copy(v) for k, v in vars(result).items() if type(v) is dict})
+    for key, each in changed.items():
+        if isinstance(container, MutableMapping | list):
+            result[key] = each
+        else:
+            object.__setattr__(result, key, each)  # a frozen dataclass too
+    return result
+
+
+def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
+    return map_leaves(value, torch.is_tensor, change)
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """Moves every tensor, and anything else that has a `to`."""
+
+    def move(leaf: Any) -> Any:
+        return leaf.to(device, non_blocking=True) if torch.is_tensor(leaf) else leaf.to(device)
+
+    return map_leaves(batch, lambda value: hasattr(value, "to"), move)

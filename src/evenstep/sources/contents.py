@@ -1,0 +1,93 @@
+"""What a dataset's files or arrays hold, so that a resume can tell if they have changed.
+
+It does not depend on where the files are or when they were written. It calls no `__getitem__`.
+"""
+
+import hashlib
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, TensorDataset
+
+from evenstep.errors import UserError
+from evenstep.sources.arrays import ArrayDataset
+from evenstep.sources.digest import digest
+from evenstep.sources.image_files import ImageFiles
+from evenstep.sources.index import stamps
+from evenstep.sources.labels import classes_of, targets_of
+from evenstep.sources.splits import Splits, is_iterable, length_of, unwrapped
+
+# Larger data is sampled at even intervals, so that a start stays quick.
+_MAX_BYTES = 256 * 2**20
+_MAX_FILES = 2048
+
+Contents = dict[str, Any]
+
+
+def contents_of_splits(splits: Splits) -> Contents:
+    found = {f"training {name}": value for name, value in contents_of(splits.train).items()}
+    found["validation size"] = 0 if splits.val is None else length_of(splits.val)
+    if splits.val is not None and not is_iterable(splits.val):
+        found["validation labels"] = digest([targets_of(splits.val), classes_of(splits.val)])
+        if unwrapped(splits.val)[0] is not unwrapped(splits.train)[0]:
+            found |= {f"validation {name}": each for name, each in contents_of(splits.val).items()}
+    return found
+
+
+def contents_of(dataset: Any) -> Contents:
+    """Empty for a dataset that evenstep cannot look into, unless it has a `content_id`."""
+    dataset = unwrapped(dataset)[0]
+    if isinstance(own := getattr(dataset, "content_id", None), str):
+        return {"content_id": own}
+    if isinstance(dataset, ConcatDataset):
+        parts = enumerate(map(contents_of, dataset.datasets))
+        return {f"part {n} {name}": value for n, part in parts for name, value in part.items()}
+    if isinstance(dataset, ArrayDataset):
+        return {"x": _of_array(dataset.x), "y": _of_array(dataset.targets)}
+    if isinstance(dataset, TensorDataset):
+        return {f"tensor {n}": _of_array(each) for n, each in enumerate(dataset.tensors)}
+    if isinstance(dataset, ImageFiles):
+        found = _of_files(list(dataset.files()), len(dataset), dataset.encoded)
+        return found | {"labels": _of_array(dataset.targets)}
+    if any(each.__module__.startswith("torchvision.datasets") for each in type(dataset).__mro__):
+        return _of_torchvision(dataset)
+    return {}
+
+
+def _of_torchvision(dataset: Any) -> Contents:
+    if isinstance(data := getattr(dataset, "data", None), np.ndarray | torch.Tensor):
+        return {"x": _of_array(data)}
+    if not hasattr(dataset, "class_to_idx") or not hasattr(dataset, "samples"):
+        return {}
+    paths = [str(sample[0]) for sample in dataset.samples]  # as ImageFolder has them
+    return _of_files(paths, len(paths), lambda record: Path(paths[record]).read_bytes())
+
+
+def _of_files(paths: Sequence[str], records: int, read: Callable[[int], bytes]) -> Contents:
+    sizes, content = stamps(paths)[:, 1].astype("<i8"), hashlib.sha256()
+    for record in _sample(records, int(sizes.sum()), _MAX_FILES):
+        with suppress(OSError, UserError):  # training names an unreadable file if it reaches it
+            content.update(read(record))
+    start = len(os.path.commonpath([min(paths), max(paths)]))
+    names = [path[start:] for path in paths]
+    return {
+        "file names": digest(os.fsencode("\0".join(names))),
+        "file sizes": f"{sizes.sum():,} bytes, {digest(sizes)}",
+        "file contents": content.hexdigest()[:16],
+    }
+
+
+def _of_array(array: np.ndarray | torch.Tensor) -> str:
+    rows = _sample(len(array), array.nbytes, len(array))
+    blocks = (rows[start : start + 1024] for start in range(0, len(rows), 1024))
+    hashes = [digest(array[block.start : block.stop : block.step]) for block in blocks]
+    return f"shape {list(array.shape)}, {digest(hashes)}"
+
+
+def _sample(count: int, size: int, most: int) -> range:
+    return range(0, count, max(1, -(-size // _MAX_BYTES), -(-count // max(most, 1))))

@@ -1,0 +1,81 @@
+"""Naming, copying and loading a user's modules, where the plain call would miss something."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from evenstep.errors import UserError
+
+T = TypeVar("T")
+# The model under "", and under "task" a task that is a module. Config keys name parts by these.
+Roots = dict[str, nn.Module]
+
+
+def roots_of(model: nn.Module, task: nn.Module | None) -> Roots:
+    return {"": model} if task is None else {"": model, "task": task}
+
+
+def named_modules(roots: Roots) -> list[tuple[str, nn.Module]]:
+    """A module with two names is listed under both."""
+    return [
+        pair
+        for prefix, root in roots.items()
+        for pair in root.named_modules(prefix=prefix, remove_duplicate=False)
+    ]
+
+
+def parameter_names(roots: Roots) -> dict[nn.Parameter, list[str]]:
+    """A tied weight has several names."""
+    names: dict[nn.Parameter, list[str]] = {}
+    for prefix, root in roots.items():
+        for name, parameter in root.named_parameters(prefix, remove_duplicate=False):
+            names.setdefault(parameter, []).append(name)
+    return names
+
+
+def sparse_embeddings(module: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:
+    """Those that are trained, and so get sparse gradients."""
+    tables = [each for each in module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
+    return [each for each in tables if each.sparse and each.weight.requires_grad]
+
+
+def deep_copy(value: T, purpose: str, swapped: Mapping[Any, torch.Tensor] | None = None) -> T:
+    """A copy in which each parameter in `swapped` is replaced by its value there."""
+    memo = {id(old): new for old, new in (swapped or {}).items()}
+    try:
+        with _DetachWhenCopying():
+            return copy.deepcopy(value, memo)
+    except (TypeError, RuntimeError) as error:
+        raise UserError(
+            f"{purpose} needs a copy of the model, but copy.deepcopy fails: {error}\n"
+            "Keep open files, locks and the like out of its attributes, or define __getstate__."
+        ) from error
+
+
+def load_module_state(module: nn.Module, state: Mapping[str, Any], buffers: Iterable[str]) -> None:
+    """`load_state_dict`, also for those of the named buffers that appeared or grew in training."""
+    own = dict(module.named_buffers(remove_duplicate=False))
+    device = next((each.device for each in module.parameters()), None)
+    for name in buffers:
+        if name in state and (name not in own or own[name].shape != state[name].shape):
+            path, _, attribute = name.rpartition(".")
+            empty = torch.empty_like(state[name], device=device)
+            module.get_submodule(path).register_buffer(attribute, empty)
+    module.load_state_dict(state)
+
+
+def buffer_names(module: nn.Module) -> list[str]:
+    return [name for name, _ in module.named_buffers(remove_duplicate=False)]
+
+
+class _DetachWhenCopying(TorchFunctionMode):
+    """torch refuses to copy a computed tensor, such as the weight that weight norm keeps."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
