@@ -4,7 +4,7 @@ A job runs after Hydra has composed it, and often in another process, so it carr
 """
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
