@@ -53,5 +53,17 @@ def refused(cli):
     return run
 
 
+@pytest.fixture
+def interrupted(cli, monkeypatch):
+    """Runs a command whose task, one of `toys.own.Stoppable`, gets a SIGTERM at that step."""
+
+    def run(step, *arguments):
+        with monkeypatch.context() as patch:
+            patch.setenv("TOY_STOP", str(step))
+            return cli(*arguments, status=75)
+
+    return run
+
+
 def pytest_collection_finish():
     gc.freeze()  # spares each later collection a walk through all that is imported

@@ -1,7 +1,10 @@
 """Real wandb, offline or against a stand-in on loopback, and real TensorBoard files."""
 
 import json
+import shlex
 import struct
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -107,3 +110,23 @@ def test_tensorboard_and_wandb_log_side_by_side(cli):
     assert [point.step for point in points] == column("run", "records")
     assert [point.value for point in points] == pytest.approx(column("run", "train/loss"))
     assert [loss for _, loss in history("run", "train/loss")] == column("run", "train/loss")
+
+
+@pytest.mark.slow
+def test_wandb_takes_its_project_from_the_variable_and_marks_a_stopped_run_as_preempted(
+    cli, monkeypatch
+):
+    monkeypatch.setenv("WANDB_PROJECT", "mine")
+    monkeypatch.setenv("TOY_TROUBLE", "SIGTERM 8 0")
+    cli("train", *WANDB, "hydra.run.dir=run", status=75)
+    monkeypatch.delenv("WANDB_PROJECT")
+    printed = cli("resume", "run").out
+    assert [run.project for run in of_kind("run", "run")] == ["mine", "mine"]
+    assert len(of_kind("run", "preempting")) == 1
+    assert [each.exit_code for each in of_kind("run", "exit")] == [75, 0]
+
+    words = shlex.split(printed.partition("To upload: ")[2].splitlines()[0])
+    done = subprocess.run(
+        [sys.executable, "-m", *words, "--dry-run"], capture_output=True, text=True
+    )
+    assert "Would sync 2 run(s)" in done.stdout + done.stderr

@@ -73,9 +73,11 @@ def buffer_names(module: nn.Module) -> list[str]:
 
 
 class _DetachWhenCopying(TorchFunctionMode):
-    """torch refuses to copy a computed tensor, such as the weight that weight norm keeps."""
+    """torch refuses to copy a lazy buffer, or a computed tensor such as weight norm's weight."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__ and isinstance(args[0], nn.UninitializedBuffer):
+            return nn.UninitializedBuffer(device=args[0].device, dtype=args[0].dtype)
         if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
             return args[0].detach().clone()
         return func(*args, **(kwargs or {}))
