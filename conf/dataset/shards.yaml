@@ -3,10 +3,18 @@ defaults:
   - override /augment@_global_.augment: imagenet
 root: null
 skip_unreadable: false
+splits: null  # each split's shards, as in {train: a-*.tar, val: b-*.tar}
+image_member: null  # such as rgb.png
+label_member: null  # such as cls
+label_field: null  # in a JSON member
 train: &split
   _target_: evenstep.sources.tar_shards
   root: ${dataset.root}
   skip_unreadable: ${dataset.skip_unreadable}
+  splits: ${dataset.splits}
+  image_member: ${dataset.image_member}
+  label_member: ${dataset.label_member}
+  label_field: ${dataset.label_field}
   split: train
 val: {<<: *split, split: val}
 test: {<<: *split, split: test}

@@ -2,3 +2,4 @@
 _target_: evenstep.sources.weights.weighted
 weights: null  # a list or a file, one for each record; null uses a manifest's `weight` column
 class_weights: null  # a list, a file, or {name: weight}
+encoding: null  # of those files, such as cp1251

@@ -11,15 +11,9 @@ from evenstep.sources import array_files, image_folder, index, manifest, tar_sha
 from evenstep.sources.formats import folders
 from evenstep.sources.splits import Holdout
 from evenstep.sources.weights import weighted
-from support.files import class_folders, encoded, photo, put, tar
+from support.files import class_folders, encoded, listing, photo, put, tar
 
 JPEG = encoded(photo(0))
-
-
-def listing(dataset):
-    return [
-        (Path(dataset.name_of(n)).name, dataset.classes[dataset[n][1]]) for n in range(len(dataset))
-    ]
 
 
 def test_a_class_missing_from_val_shifts_no_label():
@@ -44,12 +38,13 @@ def test_clutter_is_ignored_and_every_common_format_is_read():
     ):
         put(f"data/{name}", b"not an image")
     assert listing(image_folder("data")) == [(name, "cat") for name in kinds]
+    assert [image.shape for image, _ in image_folder("data")] == [(3, 40, 48)] * 5
 
 
 def test_skipping_unreadable_files_is_asked_for_and_counted():
     put(class_folders("data", 2) / "dog/0.jpg", JPEG[:300])
     dataset = image_folder("data", skip_unreadable=True)
-    assert dataset.targets.tolist() == [0, 0, 1, 2, 2] and len(listing(dataset)) == 5
+    assert dataset.targets.tolist() == [0, 0, 1, 2, 2] and len(list(dataset)) == 5
     assert "Skipped 1 " in dataset.plan_notes[0] and "dog/0.jpg" in dataset.plan_notes[0]
 
 

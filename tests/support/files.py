@@ -2,11 +2,17 @@
 
 import io
 import pickle
+import re
+import shlex
 import tarfile
 from pathlib import Path
 
 import numpy as np
+import pytest
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from PIL import Image
+
+from evenstep import UserError
 
 
 def photo(seed, size=(48, 40), tint=0):
@@ -60,3 +66,23 @@ def cifar(root, classes=10, each=8):
     class_names = {f"{key}_names": [f"class {n}" for n in range(classes)]}
     put(Path(root) / folder / meta, pickle.dumps(class_names, 2))
     return [np.concatenate(part) for part in zip(*written[:-1], strict=True)]
+
+
+def listing(dataset):
+    """Each record's file name and class name."""
+    labels = (dataset.classes[label] for label in dataset.targets)
+    return [(Path(dataset.name_of(n)).name, label) for n, label in enumerate(labels)]
+
+
+def notes(dataset):
+    return "\n".join(dataset.plan_notes)
+
+
+def advice(reader, *arguments, **keys):
+    """The `dataset.KEY=VALUE` of a reader's refusal, in order, as a shell and Hydra read them."""
+    with pytest.raises(UserError) as refusal:
+        reader(*arguments, **keys)
+    fix = str(refusal.value).partition("\n")[2]
+    words = re.findall(r"'dataset\.[^']+'|dataset\.\w+=\S*[^\s.,]", fix)
+    overrides = OverridesParser.create().parse_overrides(shlex.split(" ".join(words)))
+    return [{each.key_or_group.removeprefix("dataset."): each.value()} for each in overrides]

@@ -12,7 +12,7 @@ SUFFIXES = (
     *(".tif", ".tiff", ".ppm", ".pgm", ".avif"),
 )
 # Pillow supports more formats, but runs external programs for some of them.
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
 MOST_PIXELS = Image.MAX_IMAGE_PIXELS or 2**31  # beyond this Pillow warns, and at twice it refuses
 
 

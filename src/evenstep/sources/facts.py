@@ -9,13 +9,16 @@ import numpy as np
 from evenstep.errors import UserError, nearest
 from evenstep.rng import seed_globals
 from evenstep.sources.images import image_tensor, input_of
-from evenstep.sources.labels import classes_of, targets_of
+from evenstep.sources.labels import classes_of, target_width, targets_of
 from evenstep.sources.splits import Splits, is_iterable
 
 
 def _num_classes(splits: Splits) -> int:
+    """How many outputs a model needs: one for each class, or for each number of a target."""
     if (classes := classes_of(splits.train)) is not None:
         return len(classes)
+    if (width := target_width(splits.train)) is not None:
+        return width
     found = [targets_of(split) for split in (splits.train, splits.val) if split is not None]
     if found[0] is None or found[0].dtype.kind not in "iub":
         raise ValueError("dataset.train has neither `classes` nor integer `targets`")

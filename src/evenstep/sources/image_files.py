@@ -16,6 +16,8 @@ from evenstep.sources.decoding import Unreadable, decode, unreadable
 from evenstep.sources.images import image_tensor
 from evenstep.sources.index import Index, Texts, cached
 
+Target = int | torch.Tensor
+
 SPLIT_NAMES = {
     "train": ("train", "training"),
     "val": ("val", "valid", "validation", "dev"),
@@ -48,13 +50,17 @@ def labels_as_targets(index: Index, classes: Sequence[str], where: object) -> np
     return np.array([numbers.get(name, -1) for name in names], np.int64)[index["labels"]]
 
 
-class ImageFiles(Dataset[tuple[torch.Tensor, int]]):
-    """Items are (RGB floats from 0 to 1 with channels first, label)."""
+class ImageFiles(Dataset[tuple[torch.Tensor, Target]]):
+    """Items are (RGB floats from 0 to 1 with channels first, target).
+
+    A target is a class's number or, if `targets` holds floats, a tensor.
+    """
 
     def __init__(
-        self, root: Path, names: Texts, targets: np.ndarray, classes: Sequence[str]
+        self, root: Path, names: Texts, targets: np.ndarray, classes: Sequence[str] | None
     ) -> None:
-        self.root, self.names, self.targets, self.classes = root, names, targets, list(classes)
+        self.root, self.names, self.targets = root, names, targets
+        self.classes = None if classes is None else list(classes)
         self.rows = np.arange(len(names))  # each record's row in the index; some may be unused
         self.weights: np.ndarray | None = None
         self.plan_notes: list[str] = []
@@ -62,14 +68,16 @@ class ImageFiles(Dataset[tuple[torch.Tensor, int]]):
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, record: int) -> tuple[torch.Tensor, int]:
+    def __getitem__(self, record: int) -> tuple[torch.Tensor, Target]:
         image, label = self.unscaled(record)
         return unit_range(image), label
 
-    def unscaled(self, record: int) -> tuple[torch.Tensor, int]:
+    def unscaled(self, record: int) -> tuple[torch.Tensor, Target]:
         """The item with its image still uint8, for an augmentation that scales it itself."""
         image = decode(self.encoded(record), self.name_of(record))
-        return image_tensor(image), int(self.targets[record])
+        target = self.targets[record]
+        is_class = self.targets.dtype.kind != "f"
+        return image_tensor(image), int(target) if is_class else torch.tensor(target)
 
     def name_of(self, record: int) -> str:
         return os.path.join(self.root, self.names[self.rows[record]])  # noqa: PTH118 (faster)

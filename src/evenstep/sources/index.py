@@ -12,7 +12,7 @@ import numpy as np
 
 from evenstep.storage import replacing
 
-FORMAT = 1
+FORMAT = 2
 
 Index = dict[str, np.ndarray]
 

@@ -21,6 +21,30 @@ def targets_of(dataset: Any) -> np.ndarray | None:
     return _class_labels(targets)
 
 
+def target_width(dataset: Any) -> int | None:
+    """How many numbers each record's target has, or None if the targets are classes or unknown."""
+    if (targets := getattr(dataset, "targets", None)) is None:
+        if isinstance(dataset, Subset):
+            return target_width(dataset.dataset)
+        if isinstance(dataset, ConcatDataset):
+            widths = set(map(target_width, dataset.datasets))
+            return widths.pop() if len(widths) == 1 else None
+        if not (isinstance(dataset, TensorDataset) and len(dataset.tensors) == 2):
+            return None
+        targets = dataset.tensors[1].cpu()
+    try:
+        numbers = np.asarray(targets)
+    except (ValueError, TypeError):
+        return None
+    if numbers.ndim == 1:
+        return 1 if numbers.dtype.kind == "f" else None
+    if numbers.ndim != 2:
+        return None
+    # Rows of other whole numbers are more likely tokens or classes than amounts.
+    is_flags = numbers.dtype.kind in "iub" and numbers.shape[1] > 1 and numbers.max() <= 1
+    return numbers.shape[1] if numbers.dtype.kind == "f" or is_flags else None
+
+
 def classes_of(dataset: Any) -> list[str] | None:
     if (classes := getattr(dataset, "classes", None)) is not None:
         return [str(name) for name in classes]

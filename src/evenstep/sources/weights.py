@@ -9,9 +9,12 @@ import numpy as np
 
 from evenstep.errors import UserError, nearest
 from evenstep.samplers.weighted import Weighted
-from evenstep.sources.formats.manifests import LABEL_HEADINGS
+from evenstep.sources.decoding import SUFFIXES
+from evenstep.sources.formats.layout import listed
+from evenstep.sources.formats.manifest_columns import LABEL_HEADINGS, PATH_HEADINGS
 from evenstep.sources.formats.npy import load_array
-from evenstep.sources.formats.tables import canonical, parse_number, read_number, read_table
+from evenstep.sources.formats.numbers import parse_number, read_weight
+from evenstep.sources.formats.tables import NoHeader, Table, canonical, read_table, simplified
 from evenstep.sources.labels import classes_of, targets_of
 from evenstep.sources.parts import name_of
 from evenstep.sources.splits import unwrapped
@@ -24,6 +27,7 @@ def weighted(
     seed: int,
     weights: list[float] | str | None = None,
     class_weights: list[float] | dict[Any, float] | str | None = None,
+    encoding: str | None = None,
 ) -> Weighted:
     """Builds a `Weighted` sampler. A record's weight is its own weight times its class's weight.
 
@@ -32,17 +36,30 @@ def weighted(
         seed: The run's seed.
         weights: One per record, as a list or a file. None uses the dataset's `weights`, or 1.
         class_weights: One per class, as a list, a file or {name: weight}. Unnamed classes get 1.
+        encoding: The files' encoding. None tries a byte order mark, UTF-8 and Windows-1252.
     """
-    result = _per_record(dataset, weights)
+    notes: list[str] = []
+
+    def loaded(given: Any, key_column: str) -> Any:
+        return _read(given, key_column, encoding, notes) if isinstance(given, str) else given
+
+    result = _per_record(dataset, loaded(weights, "path"))
     if class_weights is not None:
-        result = result * _per_class(dataset, class_weights)
-    return Weighted(result, seed)
+        result = result * _per_class(dataset, loaded(class_weights, "label"))
+    return _WithNotes(result, seed, notes) if notes else Weighted(result, seed)
+
+
+class _WithNotes(Weighted):
+    def __init__(self, weights: np.ndarray, seed: int, notes: list[str]) -> None:
+        super().__init__(weights, seed)
+        self._notes = notes
+
+    def notes(self) -> list[str]:
+        return self._notes
 
 
 def _per_record(dataset: Any, given: Any) -> np.ndarray:
     whole, subset = unwrapped(dataset)
-    if isinstance(given, str):
-        given = _read(given, "path")
     if isinstance(given, Mapping):
         return _by_path(dataset, given)
     if given is None and (given := getattr(whole, "weights", None)) is None:
@@ -77,8 +94,6 @@ def _per_class(dataset: Any, given: Any) -> np.ndarray:
     if (names := classes_of(dataset)) is None or targets.dtype.kind in "US":
         labels, targets = np.unique(targets, return_inverse=True)
         names = [str(label) for label in labels]
-    if isinstance(given, str):
-        given = _read(given, "label")
     if isinstance(given, Mapping):
         given = _in_class_order(given, names)
     weights = np.asarray(given, dtype=np.float64)
@@ -102,7 +117,7 @@ def _in_class_order(given: Mapping[Any, float], names: list[str]) -> list[float]
     return weights
 
 
-def _read(file: str, key_column: str) -> Any:
+def _read(file: str, key_column: str, encoding: str | None, notes: list[str]) -> Any:
     """Reads a file of weights: a dict if it has the column `key_column`, otherwise a sequence."""
     path = Path(file).expanduser()
     if path.suffix.lower() == ".npy":
@@ -113,15 +128,39 @@ def _read(file: str, key_column: str) -> Any:
             return None
         return [key_column, "weight"][-len(cells) :]
 
+    try:
+        table = read_table(
+            path, _COLUMNS, ("weight",), without_header, encoding, "sampler.encoding"
+        )
+    except NoHeader as error:
+        raise UserError(f"{error}\nHead the column of weights `weight`.") from error
+    notes += table.notes
+    weight_at, key_at = table.names.index("weight"), _key_position(table, key_column)
+    others = [each for n, each in enumerate(table.headings) if each and n != weight_at]
+    if key_at is None and others:
+        notes.append(
+            f"The weights in {path.name} are taken in order, not by {listed(others)}. "
+            f"To match them by name, head that column `{key_column}`."
+        )
     column = []
     by_name: dict[str, float] = {}
-    for place, cells in read_table(path, _COLUMNS, ("weight",), without_header):
-        column.append(weight := read_number(cells["weight"], place))
-        if cells.get(key_column) == "":
+    for place, cells in table.rows():
+        column.append(weight := read_weight(cells[weight_at], place))
+        if key_at is None:
+            continue
+        if not cells[key_at]:
             raise UserError(f"{place} has no {key_column}.")
-        if (
-            key_column in cells
-            and by_name.setdefault(canonical(cells[key_column]), weight) != weight
-        ):
-            raise UserError(f"{place} gives {cells[key_column]} a second, different weight.")
+        if by_name.setdefault(canonical(cells[key_at]), weight) != weight:
+            raise UserError(f"{place} gives {cells[key_at]} a second, different weight.")
     return by_name or column
+
+
+def _key_position(table: Table, key_column: str) -> int | None:
+    if key_column in table.names:
+        return table.names.index(key_column)
+    # A heading such as `image` may stand over row numbers, so its cells have to be paths.
+    for n, heading in table.others().items():
+        if key_column == "path" and simplified(heading) in PATH_HEADINGS:
+            if all(cells[n].lower().endswith(SUFFIXES) for _, cells in table.rows()):
+                return n
+    return None

@@ -1,15 +1,26 @@
 """`dataset=image_folder`: a folder for each class."""
 
 import os
-import unicodedata
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 
 from evenstep.errors import UserError
-from evenstep.sources.decoding import SUFFIXES, is_clutter
-from evenstep.sources.image_files import ImageFiles, existing_root, labels_as_targets, split_named
+from evenstep.sources.decoding import is_clutter
+from evenstep.sources.formats.folder_layout import (
+    annotations_of,
+    check_are_classes,
+    is_image,
+    split_folders,
+)
+from evenstep.sources.formats.layout import SplitSources, listed
+from evenstep.sources.formats.manifests import manifest
+from evenstep.sources.formats.tables import canonical
+from evenstep.sources.image_files import ImageFiles, existing_root, labels_as_targets
 from evenstep.sources.index import Index, Texts, cached, pack
+
+_APPLE_PHOTOS = (".heic", ".heif")
 
 
 def image_folder(
@@ -17,6 +28,9 @@ def image_folder(
     split: str = "train",
     classes: list[str] | None = None,
     skip_unreadable: bool = False,
+    *,
+    splits: SplitSources | None = None,
+    top_level_classes: bool | None = None,
 ) -> ImageFiles | None:
     """One split of a dataset with a folder per class, or None if that split does not exist.
 
@@ -25,45 +39,71 @@ def image_folder(
         split: `train`, `val` or `test`.
         classes: The class names in label order. None takes them from the training split.
         skip_unreadable: Leave out images that cannot be decoded, instead of failing on them.
+        splits: Each split's folder, relative to `root`. None goes by the folders' names.
+        top_level_classes: True takes a split's folders as its classes, even if they look like
+            splits or like a level above the classes.
     """
-    folders = split_folders(existing_root(root, "image_folder"))
+    top = existing_root(root, "image_folder")
+    folders, notes = split_folders(top, splits)
     if split not in folders:
         return None
-    index = _index(folders[split])
+    folder = folders[split]
     if classes is None:
-        classes = list(
-            Texts((index if split == "train" else _index(folders["train"]))["label_names"])
+        training = _index(folders["train"])
+        classes = list(Texts(training["label_names"]))
+        if not top_level_classes:
+            check_are_classes(top, folders, classes, list(Texts(training["subfolders"])))
+    else:
+        training = None
+    if split != "train" and (table := annotations_of(folder, folders["train"])):
+        header = ["path", "label", "left", "top", "right", "bottom"]
+        dataset = manifest(
+            str(table), "train", None, classes, skip_unreadable, header=header, image_dir="images"
         )
-    targets = labels_as_targets(index, classes, folders[split])
-    dataset = ImageFiles(folders[split], Texts(index["names"]), targets, classes)
-    if len(others := Texts(index["others"])):
-        dataset.plan_notes.append(
-            f"{len(others):,} image(s) in {folders[split]} are left out, being in no class folder "
-            f"or in a format that is not read, such as {others[0]}."
-        )
+        assert dataset is not None  # a manifest always has a `train` split
+        dataset.plan_notes = [
+            f"The labels of {split} are from {table.name}.",
+            *(note for note in dataset.plan_notes if not note.startswith("Columns")),
+        ]
+        return dataset
+    index = training if training is not None and split == "train" else _index(folder)
+    targets = labels_as_targets(index, classes, folder)
+    dataset = ImageFiles(folder, Texts(index["names"]), targets, classes)
+    dataset.plan_notes += _left_out(index, folder)
+    if split == "train":
+        dataset.plan_notes += notes if top_level_classes else notes + _doubts(index, classes)
     if skip_unreadable:
         dataset.skip_unreadable()
     return dataset
 
 
-def split_folders(root: Path) -> dict[str, Path]:
-    if not root.is_dir():
-        raise UserError(f"dataset.root={root} is a file, but it must be a folder.")
-    folders = sorted(path for path in root.iterdir() if path.is_dir() and not is_clutter(path.name))
-    splits = {split: path for path in folders if (split := split_named(path.name))}
-    # `train` can be a class name (the vehicle): it is if it holds images and has class siblings.
-    is_class = (
-        "train" in splits and len(folders) > len(splits) == 1 and _holds_images(splits["train"])
-    )
-    return splits if "train" in splits and not is_class else {"train": root}
+def _left_out(index: Index, folder: Path) -> list[str]:
+    notes = []
+    if others := list(Texts(index["others"])):
+        kinds = Counter(Path(name).suffix.lower() or "with no extension" for name in others)
+        counts = listed(f"{count:,} {kind}" for kind, count in kinds.most_common())
+        notes.append(
+            f"Files left out of {folder}, being in no class folder or in a format that is not "
+            f"read: {counts}, such as {others[0]}."
+        )
+    if empty := list(Texts(index["empty"])):
+        notes.append(f"Folders left out of {folder}, having no images: {listed(empty)}.")
+    return notes
 
 
-def _holds_images(folder: Path) -> bool:
-    return any(_is_image(path.name) for path in folder.iterdir())
+def _doubts(index: Index, classes: list[str]) -> list[str]:
+    notes = [f"There is only one class, {classes[0]}."] if len(classes) == 1 else []
+    # One subfolder in each class, such as `images/`, leaves no doubt about the classes.
+    if len(subfolders := Texts(index["subfolders"])) > len({n.split("/")[0] for n in subfolders}):
+        notes.append(
+            f"{len(subfolders):,} subfolders, such as {subfolders[0]}, count as the class of their "
+            "top folder. If they are the classes, point dataset.root or dataset.splits lower."
+        )
+    return notes
 
 
-def _is_image(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES) and not is_clutter(name)
+def _is_other_file(name: str) -> bool:
+    return not (is_image(name) or is_clutter(name) or name.lower() in ("thumbs.db", "desktop.ini"))
 
 
 def _index(folder: Path) -> Index:
@@ -71,14 +111,15 @@ def _index(folder: Path) -> Index:
     if not len(index["labels"]):
         raise UserError(
             f"dataset.root has no images in class folders under {folder}.\n"
-            "Lay them out as CLASS/image.jpg, or as train/CLASS/image.jpg and val/CLASS/image.jpg."
+            "Lay them out as CLASS/image.jpg, or as train/CLASS/image.jpg and val/CLASS/image.jpg. "
+            "If a table holds their labels, use dataset=manifest."
         )
     return index
 
 
 def _scan(folder: Path) -> tuple[Index, list[str]]:
     by_class: dict[str, list[str]] = {}
-    others, walked = [], []
+    others, walked, tops, subfolders = [], [], [], []
 
     def refuse(error: OSError) -> None:
         raise UserError(f"{error.filename} cannot be listed: {error.strerror}.")
@@ -95,17 +136,23 @@ def _scan(folder: Path) -> tuple[Index, list[str]]:
         ]
         parts = here.relative_to(folder).parts
         prefix = "".join(f"{part}/" for part in parts)
-        images = [prefix + name for name in files if _is_image(name)]
-        others += [prefix + name for name in files if name.lower().endswith((".heic", ".heif"))]
+        images = [prefix + name for name in files if is_image(name)]
+        others += [prefix + name for name in files if parts and _is_other_file(name)]
+        if len(parts) == 1:
+            tops.append(parts[0])
+        elif parts and images:
+            subfolders.append(prefix)
         if not parts:
-            others += images
-        elif images:  # NFC, since macOS may store accented letters decomposed
-            by_class.setdefault(unicodedata.normalize("NFC", parts[0]), []).extend(images)
+            others += images + [name for name in files if name.lower().endswith(_APPLE_PHOTOS)]
+        elif images:
+            by_class.setdefault(canonical(parts[0]), []).extend(images)
     classes = sorted(by_class)
     index = {
         "names": pack(name for label in classes for name in sorted(by_class[label])),
         "labels": np.repeat(np.arange(len(classes)), [len(by_class[label]) for label in classes]),
         "label_names": pack(classes),
         "others": pack(sorted(others)),
+        "subfolders": pack(sorted(subfolders)),
+        "empty": pack(sorted(name for name in tops if canonical(name) not in by_class)),
     }
     return index, walked

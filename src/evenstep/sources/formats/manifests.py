@@ -1,33 +1,22 @@
 """`dataset=manifest`: a table of path and label, and optionally weight and split."""
 
 import os
-import re
-import unicodedata
-from array import array
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
 from evenstep.errors import UserError
-from evenstep.sources.decoding import SUFFIXES, is_clutter, unreadable
-from evenstep.sources.formats.tables import canonical, read_number, read_table
-from evenstep.sources.image_files import (
-    SPLIT_NAMES,
-    ImageFiles,
-    existing_root,
-    labels_as_targets,
-    split_named,
-)
+from evenstep.sources.formats.label_cells import doubts_about_classes, in_natural_order, label_sets
+from evenstep.sources.formats.layout import SplitSources, listed, setting, split_in
+from evenstep.sources.formats.manifest_columns import ColumnKeys
+from evenstep.sources.formats.manifest_files import find_tables, folders_with
+from evenstep.sources.formats.manifest_rows import SPLITS, Reading
+from evenstep.sources.image_files import ImageFiles, existing_root, labels_as_targets
 from evenstep.sources.index import Index, Texts, cached, pack
 
-LABEL_HEADINGS = ("label", "class", "classname", "category", "target")
-_COLUMNS = {
-    "path": ("path", "filepath", "imagepath", "file", "filename", "image"),
-    "label": LABEL_HEADINGS,
-    "weight": ("weight", "weights"),
-    "split": ("split",),
-}
-_SPLITS = list(SPLIT_NAMES)
+_Labelled = tuple[np.ndarray, list[str] | None, list[str]]  # targets, classes and notes
 
 
 def manifest(
@@ -36,8 +25,20 @@ def manifest(
     file: str | None = None,
     classes: list[str] | None = None,
     skip_unreadable: bool = False,
+    *,
+    splits: SplitSources | None = None,
+    encoding: str | None = None,
+    header: list[str] | None = None,
+    path_column: str | None = None,
+    label_column: str | list[str] | None = None,
+    weight_column: str | bool | None = None,
+    split_column: str | bool | None = None,
+    label_type: Literal["class", "number", "multi_label"] | None = None,
+    label_separator: str | None = None,
+    image_dir: str | dict[str, str] | None = None,
+    extension: str | None = None,
 ) -> ImageFiles | None:
-    """One split of the images listed in a CSV or TSV file, or None if that split has no rows.
+    """One split of the images listed in a table, or None if that split has no rows.
 
     Args:
         root: The table itself, or the folder that the image paths are relative to.
@@ -45,94 +46,133 @@ def manifest(
         file: The table's path, relative to the folder `root`. None looks for it there.
         classes: The class names in label order. None takes them from the training split.
         skip_unreadable: Leave out images that cannot be decoded, instead of failing on them.
+        splits: The table or tables of each split, relative to `root`. None goes by their names.
+        encoding: The tables' encoding. None tries a byte order mark, UTF-8 and Windows-1252.
+        header: The headings of a table that has no header row.
+        path_column: The heading of the images' paths. None takes a usual one, as below.
+        label_column: The heading of the labels, or one for each number or each possible label.
+        weight_column: The heading of the sampling weights. False reads none.
+        split_column: The heading of each row's split. False reads none.
+        label_type: What a label is. None is `class`, but refuses labels that look otherwise.
+        label_separator: What separates a cell's labels. None looks for `|`, `;` or `,`.
+        image_dir: The folder that the paths start from, relative to `root`; or one for each split.
+        extension: What to add to paths that lack it. None adds the one that is on disk.
     """
-    folder = existing_root(root, "manifest")
-    folder, tables = (
-        (folder.parent, [folder]) if folder.is_file() else (folder, _find(folder, file))
-    )
-    index = cached("manifest", repr((folder, tables)), lambda: _read(folder, tables))
-    if not len(records := np.flatnonzero(index["splits"] == _SPLITS.index(split))):
-        if split == "train":
-            raise UserError(f"{tables[0]} has no row to train on.")
-        return None
-    if classes is None:
-        labels = Texts(index["label_names"])
-        classes = in_natural_order(
-            [labels[n] for n in np.unique(index["labels"][index["splits"] == 0])]
+    path = existing_root(root, "manifest")
+    folder = path.parent if path.is_file() else path
+    sources, notes = find_tables(path, file, splits)
+    labels = [label_column] if isinstance(label_column, str) else list(label_column or ())
+    if len(labels) > 1 and label_type not in ("number", "multi_label"):
+        raise UserError(
+            "dataset.label_column names several columns.\nSet dataset.label_type=number or, if "
+            "each holds 0 or 1, dataset.label_type=multi_label."
         )
-    mine = {**index, "labels": index["labels"][records]}
-    targets = labels_as_targets(mine, classes, f"the {split} split of {tables[-1]}")
+    columns = ColumnKeys(path_column, labels, weight_column, split_column, header, encoding)
+    reading = Reading(folder, sources, columns, label_type, _by_split(image_dir), extension)
+    index = cached("manifest", repr(reading), reading.index)
+    if not len(records := np.flatnonzero(index["splits"] == SPLITS.index(split))):
+        if split == "train":
+            raise UserError(f"{sources[0].path} has no row to train on.")
+        return None
+    targets, classes, label_notes = _labelled(reading, index, split, classes, label_separator)
     dataset = ImageFiles(folder, Texts(index["names"]), targets, classes)
     dataset.rows = records
-    if split == "train" and not np.isnan(weights := index["weights"][records]).all():
-        dataset.weights = weights
+    if split == "train":
+        dataset.plan_notes += [*notes, *Texts(index["notes"]), *label_notes]
+        if not np.isnan(weights := index["weights"][records]).all():
+            dataset.weights = weights
+    _settle_repeats(dataset, index, split, merge=label_type == "multi_label")
+    # Even when skipping: if no image is there, it is the paths that are wrong.
+    if not any(map(os.path.exists, _some_files(dataset, every=skip_unreadable))):
+        raise _not_found(reading, index, dataset.name_of(0))
     if skip_unreadable:
         dataset.skip_unreadable()
-    elif not any(Path(dataset.name_of(n)).exists() for n in range(min(len(dataset), 20))):
-        raise unreadable(dataset.name_of(0), f"there is no such file (paths start from {folder})")
     return dataset
 
 
-def in_natural_order(labels: list[str]) -> list[str]:
-    """Sorts labels, numerically if all are numbers, so that label 10 comes after label 9."""
-    if all(re.fullmatch(r"[0-9]+", label) for label in labels):
-        return sorted(labels, key=lambda label: (int(label), label))
-    return sorted(labels)
+def _by_split(image_dir: str | dict[str, str] | None) -> dict[str, str]:
+    given = dict.fromkeys(SPLITS, image_dir) if isinstance(image_dir, str) else image_dir or {}
+    if unknown := given.keys() - set(SPLITS):
+        raise UserError(f"dataset.image_dir names {listed(unknown)}. Use train, val and test.")
+    return {split: str(Path(name).expanduser()) for split, name in given.items()}
 
 
-def _find(folder: Path, file: str | None) -> list[Path]:
-    if file is not None:
-        return [folder / Path(file).expanduser()]
-    tables = sorted(
-        path
-        for path in folder.iterdir()
-        if path.suffix.lower() in (".csv", ".tsv") and not is_clutter(path.name)
+def _labelled(
+    reading: Reading, index: Index, split: str, classes: list[str] | None, separator: str | None
+) -> _Labelled:
+    mine, training = index["splits"] == SPLITS.index(split), index["splits"] == 0
+    if reading.has_numbers:
+        numbers = index["numbers"][mine]
+        if reading.label_type == "multi_label":
+            return numbers, reading.columns.labels, []
+        return numbers[:, 0] if numbers.shape[1] == 1 else numbers, None, []
+    cells, trained = list(Texts(index["label_names"])), np.unique(index["labels"][training])
+    column = f"`{Texts(index['label_heading'])[0]}` in {reading.sources[0].path.name}"
+    where = f"the {split} split of {reading.sources[-1].path}"
+    notes: list[str] = []
+    if reading.label_type == "multi_label":
+        sets, notes = label_sets(cells, separator, column)
+        classes = classes or in_natural_order(list({each for n in trained for each in sets[n]}))
+        return _multi_hot(sets, index["labels"][mine], classes, where), classes, notes
+    if classes is None:
+        classes = in_natural_order([cells[n] for n in trained])
+        if reading.label_type is None:
+            notes = doubts_about_classes(classes, int(training.sum()), column)
+    labels = {**index, "labels": index["labels"][mine]}
+    return labels_as_targets(labels, classes, where), classes, notes
+
+
+def _multi_hot(
+    sets: list[list[str]], codes: np.ndarray, classes: list[str], where: str
+) -> np.ndarray:
+    if not classes:
+        raise UserError("no training record has a label. Check dataset.label_column.")
+    used, rows = np.unique(codes, return_inverse=True)
+    names = [name for code in used for name in sets[code]]
+    flat = {"labels": np.arange(len(names)), "label_names": pack(names)}
+    owners = np.repeat(np.arange(len(used)), [len(sets[code]) for code in used])
+    hot = np.zeros((len(used), len(classes)), np.float32)
+    hot[owners, labels_as_targets(flat, classes, where)] = 1
+    return hot[rows]
+
+
+def _settle_repeats(dataset: ImageFiles, index: Index, split: str, merge: bool) -> None:
+    """Notes images that are listed again. With `merge`, their rows become one with every label."""
+    images = index["first_rows"][dataset.rows]
+    if split != "train":
+        shared = np.isin(images, index["first_rows"][index["splits"] == 0]).sum()
+        if shared:
+            dataset.plan_notes.append(f"{shared:,} image(s) of {split} are in train too.")
+    _, firsts, groups = np.unique(images, return_index=True, return_inverse=True)
+    if repeats := len(images) - len(firsts):
+        fate = "add their labels to it" if merge else "count as records of their own"
+        dataset.plan_notes.append(f"{repeats:,} row(s) of {split} repeat an image, and {fate}.")
+        if merge:
+            np.maximum.at(dataset.targets, firsts[groups], dataset.targets.copy())
+            dataset.keep(np.sort(firsts))
+
+
+def _some_files(dataset: ImageFiles, every: bool) -> Iterator[str]:
+    return map(dataset.name_of, range(len(dataset) if every else min(len(dataset), 20)))
+
+
+def _not_found(reading: Reading, index: Index, name: str) -> UserError:
+    """The error for paths that lead nowhere, with the folders from which they would."""
+    names, found = Texts(index["names"]), {}
+    for number, row in zip(*np.unique(index["splits"], return_index=True), strict=True):
+        split = SPLITS[number]
+        path = names[row].removeprefix(f"{reading.image_dirs.get(split)}/")
+        if folders := folders_with(reading.folder, path):
+            found[split] = next((each for each in folders if split_in(each) == split), folders[0])
+    cause = f"there is no such file (paths start from {reading.folder})"
+    if not found or set(found.values()) == {"."}:
+        return UserError(
+            f"{name} cannot be read: {cause}.\n"
+            "Name the folder that they start from: dataset.image_dir=FOLDER."
+        )
+    value = next(iter(found.values())) if len(set(found.values())) == 1 else found
+    return UserError(
+        f"{name} cannot be read: {cause}.\nFiles of such names are in "
+        f"{listed(dict.fromkeys(found.values()))}. To read those, set "
+        f"{setting('dataset.image_dir', value)}."
     )
-    named = [path for path in tables if path.stem.lower() == "manifest"]
-    by_split = [path for path in tables if split_named(path.stem)]
-    if len(named or tables) == 1:
-        return named or tables
-    if not named and [split_named(path.stem) for path in by_split].count("train") == 1:
-        return by_split
-    names = ", ".join(path.name for path in tables) or "no CSV or TSV file"
-    raise UserError(f"dataset.root={folder} holds {names}.\nName the manifest: dataset.file=NAME.")
-
-
-def _read(folder: Path, tables: list[Path]) -> tuple[Index, list[str]]:
-    names, labels, splits, weights = bytearray(), array("q"), array("b"), array("d")
-    numbers: dict[str, int] = {}
-    for table in tables:
-        own_split = split_named(table.stem) if len(tables) > 1 else "train"
-        for place, cells in read_table(table, _COLUMNS, ("path", "label"), _without_header):
-            split = split_named(cells["split"]) if "split" in cells else own_split
-            if split is None:
-                raise UserError(f"{place}: the split {cells['split']!r} is not train, val or test.")
-            for name in ("path", "label"):
-                if not cells[name] or "\n" in cells[name]:
-                    raise UserError(f"{place} has no {name}, or a quote that is left open.")
-            names += os.fsencode(_on_disk(folder, cells["path"].replace("\\", "/"))) + b"\0"
-            labels.append(numbers.setdefault(canonical(cells["label"]), len(numbers)))
-            splits.append(_SPLITS.index(split))
-            weighs = "weight" in cells and split == "train"
-            weights.append(read_number(cells["weight"], place) if weighs else np.nan)
-    index: Index = {
-        "names": np.frombuffer(names, np.uint8),
-        "labels": np.array(labels, np.int64),
-        "label_names": pack(numbers),
-        "splits": np.array(splits, np.int8),
-        "weights": np.array(weights),
-    }
-    return index, [str(table) for table in tables]
-
-
-def _without_header(cells: list[str]) -> list[str] | None:
-    is_data = len(cells) == 2 and cells[0].lower().endswith(SUFFIXES)
-    return ["path", "label"] if is_data else None
-
-
-def _on_disk(folder: Path, name: str) -> str:
-    """The Unicode form (NFC or NFD) of the name that exists on disk. The table's may differ."""
-    if name.isascii():
-        return name
-    spellings = (name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD")))
-    return next((each for each in spellings if (folder / each).exists()), name)

@@ -1,40 +1,56 @@
-"""`dataset=arrays`: `train.npz` with `x` and `y`, or `train_x.npy` and `train_y.npy`."""
+"""`dataset=arrays`: inputs and labels in `.npz` or `.npy` files."""
 
 import zipfile
 import zlib
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
 from evenstep.errors import UserError
 from evenstep.sources.arrays import ArrayDataset
-from evenstep.sources.image_files import SPLIT_NAMES, existing_root, labels_as_targets
+from evenstep.sources.formats.array_names import Stored, find_arrays
+from evenstep.sources.formats.layout import SplitSources
+from evenstep.sources.image_files import existing_root, labels_as_targets
 from evenstep.sources.index import pack
 
 
-def array_files(root: str | None, split: str = "train") -> ArrayDataset | None:
+def array_files(
+    root: str | None,
+    split: str = "train",
+    *,
+    splits: SplitSources | None = None,
+    label_type: Literal["class", "number"] | None = None,
+) -> ArrayDataset | None:
     """One split of a dataset in NumPy files, or None if that split does not exist.
 
     Args:
-        root: The folder with `SPLIT.npz` (keys `x` and `y`), or `SPLIT_x.npy` and `SPLIT_y.npy`.
+        root: An `.npz` file, or a folder of `.npz` or `.npy` files.
         split: `train`, `val` or `test`.
+        splits: The names of each split's inputs and labels. None takes usual names, such as
+            `x` and `y` in `train.npz`, `x_train` or `train_images`.
+        label_type: What a label is. None takes floats as numbers, and the rest as classes.
     """
     folder = existing_root(root, "arrays")
-    if (x := _column(folder, split, "x")) is None:
-        if split != "train":
-            return None
-        raise UserError(f"dataset.root={folder} has neither train.npz nor train_x.npy.")
-    y, training_y = _labels(folder, split), _labels(folder, "train")
+    found, notes = find_arrays(folder, splits)
+    if split not in found:
+        return None
+    x, y = load_array(*found[split][0]), _labels(found[split][1], label_type)
     if x.ndim == 0 or x.dtype.kind not in "biuf":
         raise UserError(f"the {split} split's x in {folder} is not an array of numbers.")
     if len(x) != len(y):
         raise UserError(f"the {split} split in {folder} has {len(x):,} x but {len(y):,} y.")
-    if y.dtype.kind not in "US":
-        return ArrayDataset(x, y)
-    classes = np.unique(training_y.astype(str)).tolist()
-    names, labels = np.unique(y.astype(str), return_inverse=True)
-    index = {"labels": labels, "label_names": pack(names)}
-    return ArrayDataset(x, labels_as_targets(index, classes, f"the {split} split"), classes)
+    classes = None
+    if y.dtype.kind in "US":
+        classes = np.unique(_labels(found["train"][1], label_type).astype(str)).tolist()
+        names, labels = np.unique(y.astype(str), return_inverse=True)
+        index = {"labels": labels, "label_names": pack(names)}
+        y = labels_as_targets(index, classes, f"the {split} split")
+    elif label_type is None and y.dtype.kind == "f" and y.size == len(y) and not (y % 1).any():
+        notes.append("The labels are floats. If they are classes, set dataset.label_type=class.")
+    dataset = ArrayDataset(x, y, classes)
+    vars(dataset)["plan_notes"] = notes if split == "train" else []
+    return dataset
 
 
 def load_array(path: Path, name: str = "") -> np.ndarray:
@@ -56,13 +72,22 @@ def load_array(path: Path, name: str = "") -> np.ndarray:
         raise UserError(f"{path} cannot be read: {cause}.") from error
 
 
-def _column(folder: Path, split: str, name: str) -> np.ndarray | None:
-    files = (file for s in SPLIT_NAMES[split] for file in (f"{s}_{name}.npy", f"{s}.npz"))
-    path = next((folder / file for file in files if (folder / file).is_file()), None)
-    return None if path is None else load_array(path, name)
-
-
-def _labels(folder: Path, split: str) -> np.ndarray:
-    if (y := _column(folder, split, "y")) is None or y.ndim == 0:
-        raise UserError(f"dataset.root={folder} has {split}_x.npy, but no labels in {split}_y.npy.")
-    return y[:, 0] if y.ndim == 2 and y.shape[1] == 1 and y.dtype.kind != "f" else y
+def _labels(stored: Stored, label_type: str | None) -> np.ndarray:
+    if (y := load_array(*stored)).ndim == 0:
+        raise UserError(f"{stored.path} holds one label. Save one for each record.")
+    if y.ndim == 2 and y.shape[1] == 1 and (y.dtype.kind != "f" or label_type):
+        y = y[:, 0]
+    if label_type == "number":
+        if y.dtype.kind not in "biuf":
+            raise UserError(f"the labels in {stored.path} are text. Set dataset.label_type=class.")
+        return y.astype(np.float32)
+    if label_type == "class" and y.dtype.kind not in "US":
+        if y.ndim == 2 and np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all():
+            return y.argmax(1)  # one-hot
+        if y.ndim != 1 or (y % 1).any():
+            raise UserError(
+                f"the labels in {stored.path} are not one whole number for each record.\n"
+                "Set dataset.label_type=number."
+            )
+        return y.astype(np.int64)
+    return y

@@ -1,24 +1,26 @@
 """`dataset=shards`: WebDataset-style tar files, indexed once and then read at random."""
 
-import json
+import hashlib
 import re
-import tarfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from evenstep.errors import UserError
-from evenstep.sources.decoding import SUFFIXES, is_clutter
-from evenstep.sources.formats.manifests import in_natural_order
-from evenstep.sources.image_files import ImageFiles, existing_root, labels_as_targets, split_named
+from evenstep.sources.formats.label_cells import in_natural_order, look_continuous
+from evenstep.sources.formats.layout import SplitSources, listed, setting
+from evenstep.sources.formats.shard_files import find_shards
+from evenstep.sources.formats.shard_records import MemberKeys, Pairing
+from evenstep.sources.image_files import ImageFiles, labels_as_targets
 from evenstep.sources.index import Index, Texts, cached, pack
 
-_LABEL_SUFFIXES = ("cls", "label", "json", "txt")  # in order of priority
 _MOST_NUMBERED_CLASSES = 100_000
 
 
 class Shards(ImageFiles):
+    """Images that are read from tar files. `extents` holds each one's tar, offset and size."""
+
     def __init__(self, root: Path, index: Index, targets: np.ndarray, classes: list[str]) -> None:
         super().__init__(root, Texts(index["names"]), targets, classes)
         self.tars, self.extents = list(Texts(index["tars"])), index["extents"]
@@ -29,6 +31,11 @@ class Shards(ImageFiles):
 
     def files(self) -> Iterator[str]:
         return iter(self.tars)
+
+    def identity(self) -> str:
+        # Shards may reuse member names, so the names alone do not identify the records.
+        extents = hashlib.sha256(self.extents.tobytes()).hexdigest()
+        return f"{super().identity()} {self.tars} {extents}"
 
     def _read(self, record: int) -> bytes:
         tar, offset, size = self.extents[self.rows[record]].tolist()
@@ -42,60 +49,68 @@ def tar_shards(
     split: str = "train",
     classes: list[str] | None = None,
     skip_unreadable: bool = False,
+    *,
+    splits: SplitSources | None = None,
+    image_member: str | list[str] | None = None,
+    label_member: str | None = None,
+    label_field: str | None = None,
 ) -> Shards | None:
     """One split of a dataset in WebDataset-style tar files, or None if that split has no shards.
 
-    A shard belongs to the first split named in its folder or file name, and otherwise to `train`.
-
     Args:
-        root: A folder of uncompressed `.tar` files, or one such file.
+        root: A folder of uncompressed `.tar` files, one such file, or a pattern with braces or `*`.
         split: `train`, `val` or `test`.
         classes: The class names in label order. None takes them from the training split.
-        skip_unreadable: Leave out records that have no label or cannot be decoded.
+        skip_unreadable: Leave out records that lack a label or an image, or cannot be decoded.
+        splits: Each split's patterns or folders, relative to `root`. With None, a shard belongs
+            to the split named in its folder or file name, and otherwise to `train`.
+        image_member: How the name of a record's image ends, such as `rgb.png`; or several endings.
+        label_member: How the name of its label ends. None is `cls`, `label`, `json` or `txt`.
+        label_field: The label's field in a JSON member. None is `label`, `cls` or `class`.
     """
-    folder = existing_root(root, "shards")
-    tars = _find(folder)
+    folder, tars, notes = find_shards(root, splits)
     if split not in tars:
         return None
-    index = _index(tars[split])
-    unlabelled = Texts(index["unlabelled"])
-    if len(unlabelled) and not skip_unreadable:
-        raise UserError(
-            f"{unlabelled[0]} has no label ({len(unlabelled):,} such record(s)).\n"
-            "Add a .cls member of the same name, or leave them out: dataset.skip_unreadable=true."
-        )
+    images = [image_member] if isinstance(image_member, str) else image_member or []
+    label = label_member and label_member.lower().lstrip(".")
+    keys = MemberKeys([each.lower().lstrip(".") for each in images], label, label_field)
+    index = _index(tars[split], keys)
+    if (problem := Texts(index["problem"])) and not (skip_unreadable and len(index["labels"])):
+        raise UserError(problem[0])
     if classes is None:
-        classes = _classes(
-            list(Texts((index if split == "train" else _index(tars["train"]))["label_names"]))
-        )
+        training = index if split == "train" else _index(tars["train"], keys)
+        if not (label_member or label_field):
+            _check_are_classes(training, tars["train"][0])
+        classes = _classes(list(Texts(training["label_names"])))
     dataset = Shards(folder, index, labels_as_targets(index, classes, tars[split][0]), classes)
-    if len(unlabelled):
-        dataset.plan_notes.append(
-            f"Skipped {len(unlabelled):,} record(s) with no label, such as {unlabelled[0]}."
-        )
+    dataset.plan_notes += Texts(index["skipped"])
+    if split == "train":
+        dataset.plan_notes += notes
+    dataset.plan_notes += [f"In the {split} shards, {note}" for note in Texts(index["choices"])]
     if skip_unreadable:
         dataset.skip_unreadable()
     return dataset
 
 
-def _find(root: Path) -> dict[str, list[Path]]:
-    paths = [root] if root.is_file() else sorted([*root.glob("*"), *root.glob("*/*")])
-    tars: dict[str, list[Path]] = {}
-    for path in paths:
-        inside = path.relative_to(root).parts
-        if any(map(is_clutter, inside)):
-            continue
-        if re.search(r"\.(tgz|tar\.(gz|bz2|xz|zst))$", path.name.lower()):
-            raise UserError(
-                f"{path} is compressed, so its records cannot be read at random.\n"
-                "Unpack it to a plain .tar. The images in it are compressed already."
-            )
-        if path.suffix.lower() == ".tar":
-            words = re.findall(r"[A-Za-z]+", " ".join(inside))
-            tars.setdefault(next(filter(None, map(split_named, words)), "train"), []).append(path)
-    if "train" not in tars:
-        raise UserError(f"dataset.root={root} has no .tar files to train on.")
-    return tars
+def _check_are_classes(index: Index, where: Path) -> None:
+    labels, records = list(Texts(index["label_names"])), len(index["labels"])
+    kinds = list(Texts(index["label_kinds"]))
+    are_words = not all(label.isdigit() for label in labels)
+    is_enough = records >= 5 or (records > 1 and all(" " in label for label in labels))
+    if look_continuous(labels, records):
+        kind = "measurements"
+    elif kinds == ["txt"] and are_words and is_enough and len(labels) >= 0.8 * records:
+        kind = "captions"
+    elif labels and all(re.fullmatch(r"\[.*,.*\]|\{.*\}", label) for label in labels):
+        kind = "lists"
+    else:
+        return
+    raise UserError(
+        f"the .{kinds[0]} members of {where} look like {kind}, not classes: {len(labels):,} "
+        f"different ones in {records:,} records, such as {labels[0][:60]!r}.\n"
+        "Give each record a .cls member with its class or, if these are the classes, set "
+        f"{setting('dataset.label_member', kinds[0])}."
+    )
 
 
 def _classes(labels: list[str]) -> list[str]:
@@ -106,83 +121,65 @@ def _classes(labels: list[str]) -> list[str]:
     return in_natural_order(labels)
 
 
-def _index(tars: list[Path]) -> Index:
+def _index(tars: list[Path], keys: MemberKeys) -> Index:
     def build() -> tuple[Index, list[str]]:
-        names, extents, labels, unlabelled = [], [], [], []
+        names, extents, labels, pairing = [], [], [], Pairing(keys)
         numbers: dict[str, int] = {}
         for number, tar in enumerate(tars):
-            records = _scan(tar)
-            unlabelled += [f"{tar}/{image.name}" for image, label in records if label is None]
-            kept = [(image, label) for image, label in records if label is not None]
-            names.append(pack(image.name for image, _ in kept))
-            places = [(number, image.offset_data, image.size) for image, _ in kept]
+            records = pairing.records(tar)
+            names.append(pack(image.name for image, _ in records))
+            places = [(number, image.offset, image.size) for image, _ in records]
             extents.append(np.array(places, np.int64).reshape(-1, 3))
-            labels += [numbers.setdefault(label, len(numbers)) for _, label in kept]
+            labels += [numbers.setdefault(label, len(numbers)) for _, label in records]
+        pairing.check_labels_are_of_one_kind()
+        lacking = {"label": pairing.unlabelled, "image": pairing.imageless}
         index = {
             "tars": pack(map(str, tars)),
             "names": np.concatenate(names),
             "extents": np.concatenate(extents),
             "labels": np.array(labels, np.int64),
             "label_names": pack(numbers),
-            "unlabelled": pack(unlabelled),
+            "label_kinds": pack(dict.fromkeys(kind.split()[0] for kind in pairing.label_kinds)),
+            "problem": pack(_problem(pairing, tars[0])),
+            "choices": pack(_choices(pairing)),
+            "skipped": pack(
+                f"Skipped {len(found):,} record(s) with no {what}, such as {found[0]}."
+                for what, found in lacking.items()
+                if found
+            ),
         }
         return index, list(map(str, tars))
 
-    return cached("shards", repr(tars), build)
+    return cached("shards", repr((tars, keys)), build)
 
 
-def _scan(path: Path) -> list[tuple[tarfile.TarInfo, str | None]]:
-    """Each record's image and label, in the order of their names."""
-    images: dict[str, tarfile.TarInfo] = {}
-    labels: dict[str, tuple[int, str]] = {}
-    try:
-        with tarfile.open(path, "r:") as tar:
-            for member in tar:
-                parts = Path(member.name).parts
-                if not member.isfile() or any(map(is_clutter, parts)):
-                    continue
-                stem, _, suffix = "/".join(parts).rpartition(".")
-                if f".{suffix.lower()}" in SUFFIXES:
-                    images[stem] = min(images.get(stem, member), member, key=lambda m: m.name)
-                elif (suffix := suffix.lower()) in _LABEL_SUFFIXES:
-                    content = tar.extractfile(member).read()  # type: ignore[union-attr]
-                    if label := _label(suffix, content, f"{path}/{member.name}"):
-                        ranked = _LABEL_SUFFIXES.index(suffix), label
-                        labels[stem] = min(labels.get(stem, ranked), ranked)
-            if path.stat().st_size < tar.offset + tarfile.BLOCKSIZE:
-                raise tarfile.ReadError("it is cut short")
-    except (OSError, tarfile.TarError) as error:
-        raise UserError(f"{path} is not a whole tar file: {error}.") from error
-    return _pair(images, {stem: label for stem, (_, label) in labels.items()})
+def _problem(pairing: Pairing, first: Path) -> list[str]:
+    """Why the split cannot be read in full, if it cannot."""
+    skip = " To leave them out, set dataset.skip_unreadable=true." if pairing.label_kinds else ""
+    if found := pairing.unlabelled:
+        advice = f"Add a .cls member of the same name. {pairing.label_advice}".strip()
+        return [f"{found[0]} has no label ({len(found):,} such record(s)).\n{advice}{skip}"]
+    if found := pairing.imageless:
+        advice = "Store the images as JPEG or PNG."
+        if readable := sorted(pairing.unknown_images):
+            endings = [*pairing.image_kinds, *readable]
+            advice = f"To read them, set {setting('dataset.image_member', endings)}."
+        cause = f"is in a record with no known kind of image ({len(found):,} such record(s))"
+        return [f"{found[0]} {cause}.\n{advice}{skip}"]
+    if not pairing.label_kinds:
+        held = listed(f".{field}" for field in pairing.left_out) or "none"
+        return [
+            f"{first} has no record with an image and a label. Its members: {held}.\n"
+            "Name the image's ending with dataset.image_member, or pack images and .cls members."
+        ]
+    return []
 
 
-def _pair(
-    images: dict[str, tarfile.TarInfo], labels: dict[str, str]
-) -> list[tuple[tarfile.TarInfo, str | None]]:
-    """`a.1.jpg` goes with `a.1.cls`; failing that, as in WebDataset, with `a.cls`."""
-
-    def key(stem: str) -> str:
-        folder, slash, name = stem.rpartition("/")
-        return folder + slash + name.partition(".")[0]
-
-    spare = {key(stem): label for stem, label in labels.items() if stem not in images}
-    records, taken = [], {stem for stem in images if stem in labels}
-    for stem in sorted(images):
-        if stem in labels:
-            records.append((images[stem], labels[stem]))
-        elif key(stem) not in taken:  # else it is a further field of a record, such as a mask
-            records.append((images[stem], spare.get(key(stem))))  # type: ignore[arg-type]
-            taken |= {key(stem)} & spare.keys()
-    return records  # type: ignore[return-value]
-
-
-def _label(suffix: str, content: bytes, name: str) -> str | None:
-    try:
-        text = content.decode("utf-8-sig").strip()
-        if suffix != "json":
-            return text
-        fields = json.loads(text)
-    except ValueError as error:
-        raise UserError(f"{name} cannot be read as a label: {error}.") from error
-    keys = ("label", "cls", "class") if isinstance(fields, dict) else ()
-    return next((str(fields[key]) for key in keys if fields.get(key) is not None), None)
+def _choices(pairing: Pairing) -> list[str]:
+    if not pairing.left_out and set(pairing.label_kinds) <= {"cls", "label", pairing.keys.label}:
+        return []
+    images = listed(f".{kind}" for kind in pairing.image_kinds)
+    labels = listed(f".{kind}" for kind in pairing.label_kinds)
+    others = listed(f"{count:,} .{field}" for field, count in pairing.left_out.most_common())
+    left_out = f" Members left out: {others}." if others else ""
+    return [f"the image is {images} and the label is {labels}.{left_out}"]

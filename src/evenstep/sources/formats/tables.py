@@ -1,138 +1,183 @@
-"""Reads CSV and TSV files, in the encodings and layouts that spreadsheets export."""
+"""Reads tables: CSV and TSV as spreadsheets export them, plain lists, and JSON Lines."""
 
 import csv
 import io
 import itertools
+import json
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from evenstep.errors import UserError
+from evenstep.sources.decoding import SUFFIXES
+from evenstep.sources.formats.text import read_text as read_text
+from evenstep.sources.formats.text import text_and_notes
 
-_ENCODINGS = ("utf-8", "utf-16le", "utf-16be", "cp1252")
+JSON_SUFFIXES = (".jsonl", ".ndjson")
 _DELIMITERS = ",;\t|"
 _ROWS_BEFORE_HEADER = 20
-# "1,000" means 1.0 in some locales and 1000 in others.
-_AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
-# Unambiguous thousands separators: 1,200.5 and 1.200,5 and 1 200.
-_GROUPED = re.compile(
-    r"\d{1,3}(?:(?:(,)\d{3})+\.\d+|(?:(\.)\d{3})+,\d+|(?:([ '])\d{3})+(?:[.,]\d+)?)"
-)
+# In a list with spaces between its cells, a path with spaces ends at its extension.
+_LEADING_PATH = re.compile(rf'([^"]*?(?:{"|".join(map(re.escape, SUFFIXES))}))\s+(.*)', re.I)
 
-Cells = dict[str, str]
+Columns = Mapping[str, Sequence[str]]  # each column's accepted headings, the best first
+_Rows = Iterator[tuple[int, list[str]]]
 
 
-def read_text(path: Path) -> str:
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror}.") from error
-    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise UserError(f"{path} is a workbook or an archive. Save it as CSV.")
-    if not content:
-        return ""
-    from bs4.dammit import UnicodeDammit  # only runs that read a table pay for the import
+class NoHeader(UserError):
+    """A table lacks a column that is needed. `cells` is the row most likely to be its header."""
 
-    # Tries a byte order mark, then these in turn. Whatever it finds after them is a guess.
-    decoded = UnicodeDammit(content, user_encodings=["utf-8", "cp1252"])
-    text = decoded.unicode_markup or ""
-    if decoded.original_encoding not in _ENCODINGS or "\0" in text:
-        raise UserError(f"{path} is not text in a known encoding. Save it as UTF-8.")
-    return text.rstrip("\x1a")
+    def __init__(self, message: str, cells: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.cells = list(cells)
+
+
+@dataclass
+class Table:
+    """A table whose header has been found."""
+
+    path: Path
+    headings: list[str]  # as the file spells them
+    names: list[str]  # the column that each heading stands for, or ""
+    notes: list[str]
+    delimiter: str
+    header_line: int  # 0 if there is no header
+    lines: Callable[[], _Rows]
+
+    def heading(self, name: str) -> str:
+        """The heading of a column."""
+        return self.headings[self.names.index(name)]
+
+    def others(self) -> dict[int, str]:
+        """The headings of the columns that are not read, by position."""
+        return {n: each for n, each in enumerate(self.headings) if each and not self.names[n]}
+
+    def rows(self) -> Iterator[tuple[str, list[str]]]:
+        """Each row's place, for error messages, and a cell for each heading."""
+        width, header = len(self.names), list(map(simplified, self.headings))
+        for line, cells in self.lines():
+            if line <= self.header_line:
+                continue
+            place = f"{self.path}, line {line}"
+            if any(cells[width:]):
+                raise UserError(
+                    f"{place} has {len(cells)} cells, but the table has {width} column(s).\n"
+                    f"Put quotes around a cell that holds a {self.delimiter!r}."
+                )
+            cells = cells[:width] + [""] * (width - len(cells))
+            # Joined files repeat their header.
+            read = (n for n, name in enumerate(self.names) if name)
+            if not (self.header_line and all(simplified(cells[n]) == header[n] for n in read)):
+                yield place, cells
 
 
 def read_table(
     path: Path,
-    columns: Mapping[str, Sequence[str]],
+    columns: Columns,
     required: Sequence[str],
     without_header: Callable[[list[str]], Sequence[str] | None],
-) -> Iterator[tuple[str, Cells]]:
-    """Yields each row's location (for error messages) and its cells by column name.
+    encoding: str | None,
+    encoding_key: str,
+) -> Table:
+    """Finds a table's delimiter and header.
 
-    `columns` lists the accepted headings of each column. If no header row is found,
-    `without_header` gets the first row, and returns its column names or None.
+    Args:
+        path: The file.
+        columns: The accepted headings of each column, simplified.
+        required: The columns that a header must have.
+        without_header: Gets the first row of a table with no header, and returns its headings,
+            or None if it does not know them.
+        encoding: The file's encoding, or None.
+        encoding_key: The config key that sets it.
     """
-    text = read_text(path)
-    delimiter, header_line, names = _find_header(path, text, columns, required, without_header)
+    text, notes = text_and_notes(path, encoding, encoding_key)
+    if not text.strip():
+        raise UserError(f"{path} is empty.\nStart it with the line: {','.join(required)}")
+    if path.suffix.lower() in (*JSON_SUFFIXES, ".json"):
+        headings = list(dict.fromkeys(key for _, row in _objects(path, text) for key in row))
+        delimiter, line, lines = "", 0, partial(_json_rows, path, text, headings)
+    else:
+        delimiter, line, headings = _find_header(path, text, columns, required, without_header)
+        lines = partial(_rows, path, text, delimiter)
+    names = _names(headings, columns)
+    if missing := [name for name in required if name not in names]:
+        wanted = " and ".join(f"`{columns[name][0]}`" for name in missing)
+        raise NoHeader(f"{path} has no header row that names {wanted}.", headings)
     for name in set(names) - {""}:
         if names.count(name) > 1:
             raise UserError(f"{path} has two columns that could be its {name}. Rename one.")
-    for line, cells in _rows(path, text, delimiter):
-        if line <= header_line:
-            continue
-        place = f"{path}, line {line}"
-        if any(cells[len(names) :]):
-            raise UserError(
-                f"{place} has {len(cells)} cells, but the table has {len(names)} column(s).\n"
-                f"Put quotes around a cell that holds a {delimiter!r}."
-            )
-        if header_line and _names(cells, columns) == names:  # a repeated header, from joined files
-            continue
-        yield place, dict(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))
+    if above := sum(1 for _ in itertools.takewhile(lambda row: row[0] < line, lines())):
+        notes.append(f"Left out of {path.name}: {above} row(s) above its header.")
+    return Table(path, headings, names, notes, delimiter, line, lines)
 
 
-def read_number(text: str, place: str) -> float:
-    if _AMBIGUOUS.fullmatch(text):
-        raise UserError(f"{place}: {text} could be a decimal or thousands. Write it with a point.")
-    number = parse_number(text)
-    if number is None or not 0 <= number < float("inf"):
-        raise UserError(f"{place}: the weight {text!r} is not a number of zero or above.")
-    return number
+def simplified(heading: str) -> str:
+    """A heading without its case, spaces, hyphens and underscores."""
+    return re.sub(r"[\s_-]", "", canonical(heading).lower())
 
 
-def parse_number(text: str) -> float | None:
-    text = unicodedata.normalize("NFKC", text)
-    if grouped := _GROUPED.fullmatch(text):
-        text = text.replace(grouped[1] or grouped[2] or grouped[3], "")
-    try:
-        return float(text.replace(",", "."))
-    except ValueError:
-        return None
+def canonical(label: str) -> str:
+    """One Unicode form, since macOS may store accented letters decomposed."""
+    return unicodedata.normalize("NFC", label)
 
 
 def _find_header(
     path: Path,
     text: str,
-    columns: Mapping[str, Sequence[str]],
+    columns: Columns,
     required: Sequence[str],
     without_header: Callable[[list[str]], Sequence[str] | None],
 ) -> tuple[str, int, list[str]]:
-    head = text[:65536]
+    """The delimiter, the header's line and the headings. Failing that, the likeliest ones."""
     tops = {
-        d: list(itertools.islice(_rows(path, head, d, False), _ROWS_BEFORE_HEADER))
-        for d in _DELIMITERS
+        d: list(itertools.islice(_rows(path, text[:65536], d, False), _ROWS_BEFORE_HEADER))
+        for d in f"{_DELIMITERS} "
     }
-    found = [
-        (delimiter, line, names)
-        for delimiter, rows in tops.items()
-        for line, cells in rows
-        if set(required) <= set(names := _names(cells, columns))
-    ]
-    if found:
-        # On a tie, avoid the comma: in a one-column table it is a decimal comma.
-        return max(found, key=lambda f: (len(f[2]), -f[1], f[0] != ","))
-    for delimiter in reversed(_DELIMITERS):
-        if tops[delimiter] and (given := without_header(tops[delimiter][0][1])):
-            return delimiter, 0, list(given)
-    wanted = " and ".join(f"`{name}`" for name in required)
-    cause = f"has no header row that names {wanted}" if text.strip() else "is empty"
-    raise UserError(f"{path} {cause}.\nStart it with the line: {','.join(required)}")
+    # Spaces come last, since they are in titles and names too.
+    for delimiters in (_DELIMITERS, " "):
+        found = [
+            (delimiter, line, cells)
+            for delimiter in delimiters
+            for line, cells in tops[delimiter]
+            if set(required) <= set(_names(cells, columns))
+            if delimiter != " " or len(cells) == _usual_width(tops[" "])
+        ]
+        if found:
+            # On a tie, avoid the comma: in a one-column table it is a decimal comma.
+            return max(found, key=lambda f: (len(f[2]), -f[1], f[0] != ","))
+        for delimiter in reversed(delimiters):
+            if tops[delimiter] and (given := without_header(tops[delimiter][0][1])):
+                return delimiter, 0, list(given)
+    delimiter = max(_DELIMITERS, key=lambda d: _usual_width(tops[d]))
+    delimiter = delimiter if _usual_width(tops[delimiter]) > 1 else " "
+    width = _usual_width(tops[delimiter])
+    first = next((cells for _, cells in tops[delimiter] if len(cells) == width), [])
+    wanted = " and ".join(f"`{columns[name][0]}`" for name in required)
+    raise NoHeader(f"{path} has no header row that names {wanted}.", first)
 
 
-def _names(cells: list[str], columns: Mapping[str, Sequence[str]]) -> list[str]:
+def _usual_width(rows: list[tuple[int, list[str]]]) -> int:
+    widths = Counter(len(cells) for _, cells in rows)
+    return max(widths, key=lambda width: (widths[width], width), default=0)
+
+
+def _names(cells: list[str], columns: Columns) -> list[str]:
     """The column name of each header cell. If several match a column, its first heading wins."""
-    headings = [re.sub(r"[\s_-]", "", cell.lower()) for cell in cells]
+    headings = list(map(simplified, cells))
     chosen = {
         next((h for h in known if h in headings), None): name for name, known in columns.items()
     }
     return [chosen.get(heading, "") for heading in headings]
 
 
-def _rows(
-    path: Path, text: str, delimiter: str, strict: bool = True
-) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+def _rows(path: Path, text: str, delimiter: str, strict: bool = True) -> _Rows:
+    lines: Iterator[str] = io.StringIO(text, newline="")
+    if delimiter == " ":
+        lines = map(_with_its_path_quoted, lines)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     try:
         for row in reader:
             cells = [cell.strip().strip("\ufeff\u200b") for cell in row]
@@ -145,5 +190,32 @@ def _rows(
             ) from error
 
 
-def canonical(label: str) -> str:
-    return unicodedata.normalize("NFC", label)
+def _with_its_path_quoted(line: str) -> str:
+    line = re.sub(r"[\t\xa0]", " ", line.strip())
+    return f'"{found[1]}" {found[2]}' if (found := _LEADING_PATH.fullmatch(line)) else line
+
+
+def _objects(path: Path, text: str) -> Iterator[tuple[int, dict[str, object]]]:
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+        if not (line := line.strip().lstrip("\ufeff")):
+            continue
+        try:
+            row = json.loads(line)
+        except (ValueError, RecursionError):
+            row = None
+        if not isinstance(row, dict):
+            raise UserError(
+                f"{path}, line {number} is not a JSON object.\n"
+                'Write one on each line, as in {"path": "a.jpg", "label": "cat"}.'
+            )
+        yield number, row
+
+
+def _json_rows(path: Path, text: str, headings: list[str]) -> _Rows:
+    def cell(value: object) -> str:
+        if value is None or value != value:  # pandas writes a missing value as NaN
+            return ""
+        return value.strip() if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+    for number, row in _objects(path, text):
+        yield number, [cell(row.get(heading)) for heading in headings]

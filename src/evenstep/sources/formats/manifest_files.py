@@ -1,0 +1,148 @@
+"""Finds a manifest's tables, and the images that their rows name."""
+
+import os
+import unicodedata
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from evenstep.errors import UserError
+from evenstep.sources.decoding import SUFFIXES, is_clutter
+from evenstep.sources.formats.layout import (
+    SplitSources,
+    checked_splits,
+    listed,
+    refuse_overlap,
+    setting,
+)
+from evenstep.sources.formats.tables import JSON_SUFFIXES, canonical
+from evenstep.sources.image_files import split_named
+
+# A kind of table is looked for only if there is none of the kinds before it.
+_KINDS = ((".csv", ".tsv"), JSON_SUFFIXES, (".txt",))
+
+
+@dataclass(frozen=True)
+class Source:
+    """A table, the split of its rows unless they name their own, and where their paths start."""
+
+    path: Path
+    split: str = "train"
+    image_dir: str = ""
+
+
+def find_tables(
+    root: Path, file: str | None, splits: SplitSources | None
+) -> tuple[list[Source], list[str]]:
+    """The tables that `dataset.root`, `dataset.file` and `dataset.splits` mean, and notes."""
+    folder = root.parent if root.is_file() else root
+    if splits is not None:
+        if file is not None or root.is_file():
+            raise UserError(
+                "dataset.splits names the tables, and so does dataset.file or dataset.root.\n"
+                "Keep dataset.splits, with the tables' folder as dataset.root."
+            )
+        given = checked_splits(splits)
+        refuse_overlap(given)
+        return [Source(folder / name, split) for split in given for name in given[split]], []
+    if root.is_file() or file is not None:
+        return [Source(root if root.is_file() else folder / Path(file or "").expanduser())], []
+    files = sorted(path for path in folder.iterdir() if not is_clutter(path.name))
+    kinds = [[path for path in files if path.suffix.lower() in kind] for kind in _KINDS]
+    tables = kinds[0] or kinds[1]
+    found = (
+        _chosen(folder, tables) if tables else _beside_images(files) or _chosen(folder, kinds[2])
+    )
+    others = [path.name for path in kinds[0] + kinds[1] if all(path != s.path for s in found)]
+    if len(found) == 1 and not others and split_named(found[0].path.stem) in (None, "train"):
+        return found, []
+    note = "Tables: " + ", ".join(f"{s.split} is {s.path.relative_to(folder)}" for s in found)
+    left_out = f" Left out: {listed(others)} (see dataset.splits)." if others else ""
+    return found, [f"{note}.{left_out}"]
+
+
+def _chosen(folder: Path, tables: list[Path]) -> list[Source]:
+    named = [path for path in tables if path.stem.lower() == "manifest"]
+    by_split = [Source(path, split) for path in tables if (split := split_named(path.stem))]
+    if len(named or tables) == 1:
+        return [Source((named or tables)[0])]
+    if not named and [source.split for source in by_split].count("train") == 1:
+        return by_split
+    raise UserError(
+        f"dataset.root={folder} holds {listed((p.name for p in tables), 10) or 'no table'}.\n"
+        "Name the manifest with dataset.file=NAME, or one for each split with "
+        "'dataset.splits={train:NAME,val:NAME}'."
+    )
+
+
+def _beside_images(folders: list[Path]) -> list[Source]:
+    """Hugging Face's layout: `train/metadata.jsonl`, with paths that start from `train/`."""
+    found = []
+    for folder in folders:
+        tables = [p for name in ("metadata.jsonl", "metadata.csv") if (p := folder / name).exists()]
+        if tables and (split := split_named(folder.name)):
+            found.append(Source(tables[0], split, folder.name))
+    return found if any(source.split == "train" for source in found) else []
+
+
+class ImageFinder:
+    """Gives the name on disk of a row's image, which may differ in Unicode form or extension.
+
+    Args:
+        folder: The folder that paths start from.
+        extension: What to add to a path that lacks it. None adds the one that is on disk.
+    """
+
+    def __init__(self, folder: Path, extension: str | None) -> None:
+        self.folder, self.extension = folder, extension and f".{extension.lstrip('.')}"
+        self.listings: dict[str, Mapping[str, list[str]]] = {}  # by folder: names by stem
+        self.watched: set[str] = set()  # the folders whose content decided a name
+        self.completed = 0
+
+    def on_disk(self, name: str, place: str) -> str:
+        """The path to read for `name`, which is kept if there is none. `place` names its row."""
+        if self.extension and not name.endswith(self.extension):
+            name += self.extension
+        if not name.isascii():
+            self.watched.add(str((self.folder / name).parent))
+            spellings = (name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD")))
+            name = next((each for each in spellings if os.path.exists(self.folder / each)), name)  # noqa: PTH110 (never raises)
+        if self.extension or name.lower().endswith(SUFFIXES):
+            return name
+        parent, slash, stem = name.rpartition("/")
+        matches = self._listing(parent + slash).get(canonical(stem), [stem])
+        if stem in matches:
+            return name
+        if len(matches) > 1:
+            choices = (setting("dataset.extension", Path(each).suffix[1:]) for each in matches)
+            raise UserError(
+                f"{place}: {name} could be {' or '.join(matches)}.\nSet {' or '.join(choices)}."
+            )
+        self.completed += 1
+        return parent + slash + matches[0]
+
+    def _listing(self, parent: str) -> Mapping[str, list[str]]:
+        if parent not in self.listings:
+            self.watched.add(str(self.folder / parent))
+            by_stem = self.listings[parent] = defaultdict(list)
+            for name in sorted(next(os.walk(self.folder / parent), ("", [], []))[2]):
+                stem = name.rpartition(".")[0] if name.lower().endswith(SUFFIXES) else name
+                by_stem[canonical(stem)].append(name)
+        return self.listings[parent]
+
+
+def folders_with(folder: Path, name: str) -> list[str]:
+    """The folders, up to two levels below `folder`, from which `name` leads to a file."""
+
+    def inside(parent: Path) -> list[Path]:
+        children = next(os.walk(parent), ("", [], []))[1]
+        return [parent / child for child in sorted(children) if not is_clutter(child)]
+
+    endings = ("", *SUFFIXES, *map(str.upper, SUFFIXES))
+    near = [folder, *(each for child in inside(folder) for each in (child, *inside(child)))]
+    return [
+        str(each.relative_to(folder))
+        for each in near
+        if any(os.path.isfile(f"{each / name}{ending}") for ending in endings)  # noqa: PTH113 (never raises)
+    ]
