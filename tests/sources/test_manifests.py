@@ -184,3 +184,19 @@ def test_label_sets_come_from_flags_or_from_a_row_for_each_label():
         assert Path(dataset.name_of(1)).name == "2 b.png"
     [keys] = advice(manifest, labelled([[0, 1, 1]]), label_type="multi_label")
     assert manifest("a.csv", **keys).targets.tolist() == [[0, 1, 1]]
+
+
+def test_a_point_among_decimal_commas_is_not_taken_for_a_decimal():
+    with pytest.raises(UserError, match=r"line 2: 2\.000 could be a decimal or thousands"):
+        manifest(labelled(["2.000", "1,5"]), label_type="number")
+    assert manifest(labelled(["2000", "1,5"]), label_type="number").targets.tolist() == [2000, 1.5]
+    assert manifest(labelled(["2.125", "1.5"]), label_type="number").targets.tolist() == [
+        2.125,
+        1.5,
+    ]
+
+
+def test_a_row_of_totals_is_no_record():
+    put("a.csv", "id,target\n1,1.5\n2 b,2\nTotal,3.5\n")
+    [skip] = advice(manifest, "a.csv", label_type="number")
+    assert manifest("a.csv", label_type="number", **skip).targets.tolist() == [1.5, 2]

@@ -13,7 +13,7 @@ from evenstep.sources.decoding import SUFFIXES
 from evenstep.sources.formats.layout import listed
 from evenstep.sources.formats.manifest_columns import LABEL_HEADINGS, PATH_HEADINGS
 from evenstep.sources.formats.npy import load_array
-from evenstep.sources.formats.numbers import parse_number, read_weight
+from evenstep.sources.formats.numbers import NumberReader, parse_number
 from evenstep.sources.formats.tables import NoHeader, Table, canonical, read_table, simplified
 from evenstep.sources.labels import classes_of, targets_of
 from evenstep.sources.parts import name_of
@@ -142,10 +142,10 @@ def _read(file: str, key_column: str, encoding: str | None, notes: list[str]) ->
             f"The weights in {path.name} are taken in order, not by {listed(others)}. "
             f"To match them by name, head that column `{key_column}`."
         )
-    column = []
+    column, reader = [], NumberReader()
     by_name: dict[str, float] = {}
     for place, cells in table.rows():
-        column.append(weight := read_weight(cells[weight_at], place))
+        column.append(weight := reader.weight(cells[weight_at], place))
         if key_at is None:
             continue
         if not cells[key_at]:

@@ -75,7 +75,8 @@ def check_are_classes(
     as_splits = {name: split for name in classes if (split := split_in(name))}
     are_all_splits = len(as_splits) == len(classes) > 1 and len(set(as_splits.values())) > 1
     containers = [name for name in nested if len(classes) == 1 or name.lower() in _CONTAINERS]
-    if are_all_splits or as_splits.keys() & set(nested):
+    # Among many classes, names such as `bullet_train` and `test_tube` are chance.
+    if are_all_splits or (as_splits.keys() & set(nested) and 2 * len(as_splits) >= len(classes)):
         lower = {("val" if s == HELD_OUT else s): train / n for n, s in reversed(as_splits.items())}
         lower.setdefault("train", train / next((n for n in nested if n not in as_splits), ""))
         if not nested or lower["train"] == train:

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from evenstep.errors import UserError
 from evenstep.sources.formats.layout import listed, setting
-from evenstep.sources.formats.numbers import parse_number, read_number
+from evenstep.sources.formats.numbers import parse_number
 
 _SEPARATORS = "|;,"
 _FEW_CLASSES, _MANY_CLASSES = 10, 100
@@ -66,9 +66,9 @@ def doubts_about_classes(labels: Sequence[str], records: int, where: str) -> lis
     return []
 
 
-def numbers_in(cell: str, place: str) -> list[float]:
-    """The number in a cell, or those of a list such as `[0.5, 2]`. `place` names its row."""
-    return [read_number(each, place) for each in _as_list(cell) or [cell]]
+def items_in(cell: str) -> list[str]:
+    """The items of a list such as `[0.5, 2]`, or else the cell itself."""
+    return _as_list(cell) or [cell]
 
 
 def flag_in(cell: str, place: str) -> float:

@@ -100,8 +100,8 @@ class ImageFinder:
         self.watched: set[str] = set()  # the folders whose content decided a name
         self.completed = 0
 
-    def on_disk(self, name: str, place: str) -> str:
-        """The path to read for `name`, which is kept if there is none. `place` names its row."""
+    def on_disk(self, name: str, place: str) -> str | None:
+        """The path to read for `name`, or None for an id with no file. `place` names its row."""
         if self.extension and not name.endswith(self.extension):
             name += self.extension
         if not name.isascii():
@@ -111,7 +111,9 @@ class ImageFinder:
         if self.extension or name.lower().endswith(SUFFIXES):
             return name
         parent, slash, stem = name.rpartition("/")
-        matches = self._listing(parent + slash).get(canonical(stem), [stem])
+        matches = self._listing(parent + slash).get(canonical(stem))
+        if not matches:  # or the file system ignores case
+            return name if os.path.isfile(self.folder / name) else None  # noqa: PTH113 (never raises)
         if stem in matches:
             return name
         if len(matches) > 1:

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from evenstep.errors import UserError
-from evenstep.sources.formats.label_cells import flag_in, numbers_in
+from evenstep.sources.formats.label_cells import flag_in, items_in
 from evenstep.sources.formats.layout import HELD_OUT, setting, split_of_word
 from evenstep.sources.formats.manifest_columns import ColumnKeys
 from evenstep.sources.formats.manifest_files import ImageFinder, Source
-from evenstep.sources.formats.numbers import read_weight
+from evenstep.sources.formats.numbers import NumberReader
 from evenstep.sources.formats.tables import NoHeader, Table, canonical
 from evenstep.sources.image_files import SPLIT_NAMES, split_named
 from evenstep.sources.index import Index, pack
@@ -56,6 +56,7 @@ class Reading:
             "first_rows": np.array(rows.first_rows, np.int64),
             "label_heading": pack(headings[:1]),
             "notes": pack(notes),
+            "stray": pack(rows.stray.get(split, "") for split in SPLITS),
         }
         return index, [*(str(source.path) for source in self.sources), *rows.finder.watched]
 
@@ -76,11 +77,12 @@ class _Rows:
         self.names, self.labels, self.splits = bytearray(), array("q"), array("b")
         self.numbers, self.weights, self.first_rows = array("f"), array("d"), array("q")
         self.codes: dict[str, int] = {}
+        self.stray: dict[str, str] = {}  # each split's first row, such as a total, with no image
         self.seen: dict[str, int] = {}  # the first row that lists each image
-        self.width = 0
+        self.width, self.reader = 0, NumberReader()
 
     def add(self, table: Table, source: Source) -> None:
-        keys = self.reading.columns
+        keys, self.reader = self.reading.columns, NumberReader()
         at = {name: n for n, name in enumerate(table.names) if name}
         labels_at = [at[name] for name in keys.label_names]
         # Columns that are not read, for as long as they hold nothing but the names of splits.
@@ -92,7 +94,9 @@ class _Rows:
             self._add_label([cells[n] for n in labels_at], place, cells[at["path"]])
             self.splits.append(SPLITS.index(split))
             weighs = "weight" in at and split == "train"
-            self.weights.append(read_weight(cells[at["weight"]], place) if weighs else np.nan)
+            self.weights.append(
+                self.reader.weight(cells[at["weight"]], place) if weighs else np.nan
+            )
             for n in [n for n in suspects if cells[n]]:
                 suspects[n].add(split_of_word(cells[n]))
                 if None in suspects[n]:
@@ -110,7 +114,9 @@ class _Rows:
         name = cell.replace("\\", "/")
         if start := self.reading.image_dirs.get(split, source.image_dir):
             name = os.path.join(start, name)  # noqa: PTH118 (faster)
-        name = self.finder.on_disk(name, place)
+        if (found := self.finder.on_disk(name, place)) is None:
+            self.stray.setdefault(split, f"{place}: {cell!r} is the name of no image.")
+        name = found or name
         self.names += os.fsencode(name) + b"\0"
         self.first_rows.append(self.seen.setdefault(name, len(self.first_rows)))
 
@@ -128,7 +134,7 @@ class _Rows:
         if is_multi_label:
             numbers = [flag_in(cell, place) for cell in cells]
         else:
-            numbers = [number for cell in cells for number in numbers_in(cell, place)]
+            numbers = [self.reader.number(each, place) for cell in cells for each in items_in(cell)]
         self.width = self.width or len(numbers)
         if len(numbers) != self.width:
             raise UserError(

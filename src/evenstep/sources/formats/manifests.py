@@ -87,6 +87,8 @@ def manifest(
         raise _not_found(reading, index, dataset.name_of(0))
     if skip_unreadable:
         dataset.skip_unreadable()
+    elif stray := Texts(index["stray"])[SPLITS.index(split)]:
+        raise UserError(f"{stray}\nRemove such rows, or set dataset.skip_unreadable=true.")
     return dataset
 
 

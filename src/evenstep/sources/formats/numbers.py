@@ -6,28 +6,39 @@ import unicodedata
 
 from evenstep.errors import UserError
 
-# "1,000" means 1.0 in some locales and 1000 in others.
-_AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+# "1,000" and "1.000" mean 1.0 in some locales and 1000 in others.
+_AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}([,.])\d{3}")
 # Unambiguous thousands separators: 1,200.5 and 1.200,5 and 1 200.
 _GROUPED = re.compile(
     r"[-+]?\d{1,3}(?:(?:(,)\d{3})+\.\d+|(?:(\.)\d{3})+,\d+|(?:([ '])\d{3})+(?:[.,]\d+)?)"
 )
 
 
-def read_number(text: str, place: str) -> float:
-    """The finite number in a cell. `place` names its row in an error."""
-    if _AMBIGUOUS.fullmatch(_plain(text)):
-        raise UserError(f"{place}: {text} could be a decimal or thousands. Write it with a point.")
-    if (number := parse_number(text)) is None or not math.isfinite(number):
-        raise UserError(f"{place}: {text!r} is not a number. Write one, or remove the row.")
-    return number
+class NumberReader:
+    """Reads the numbers of one table. Where others have a decimal comma, `2.000` is in doubt."""
 
+    def __init__(self) -> None:
+        self._has_decimal_comma = False
+        self._doubtful: str | None = None
 
-def read_weight(text: str, place: str) -> float:
-    """The weight in a cell. `place` names its row in an error."""
-    if (number := read_number(text, place)) < 0:
-        raise UserError(f"{place}: the weight {text!r} is not a number of zero or above.")
-    return number
+    def number(self, text: str, place: str) -> float:
+        """The finite number in a cell. `place` names its row in an error."""
+        plain, doubt = _plain(text), f"{place}: {text} could be a decimal or thousands."
+        if (ambiguous := _AMBIGUOUS.fullmatch(plain)) and ambiguous[1] == ",":
+            raise UserError(f"{doubt} Write it with a point.")
+        if (number := parse_number(text)) is None or not math.isfinite(number):
+            raise UserError(f"{place}: {text!r} is not a number. Write one, or remove the row.")
+        self._doubtful = self._doubtful or (doubt if ambiguous else None)
+        self._has_decimal_comma |= plain.rfind(",") > plain.rfind(".")
+        if self._doubtful and self._has_decimal_comma:
+            raise UserError(f"{self._doubtful} Save the table without thousands separators.")
+        return number
+
+    def weight(self, text: str, place: str) -> float:
+        """The weight in a cell. `place` names its row in an error."""
+        if (number := self.number(text, place)) < 0:
+            raise UserError(f"{place}: the weight {text!r} is not a number of zero or above.")
+        return number
 
 
 def parse_number(text: str) -> float | None:

@@ -103,7 +103,7 @@ class Pairing:
             exact = [image for image in images if image.field.lower() in self.keys.images]
             if len(exact) == 1:
                 return exact[0]
-            choices = (setting("dataset.image_member", image.field) for image in images)
+            choices = (setting("dataset.image_member", image.field) for image in images[:4])
             raise UserError(
                 f"{path} has several images in one record: {listed(m.name for m in images)}.\n"
                 f"Choose the input: {' or '.join(choices)}."
