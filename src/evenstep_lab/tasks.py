@@ -6,6 +6,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from evenstep.errors import UserError
+
 IGNORED = -100  # the label that torch's cross-entropy leaves out
 
 
@@ -24,6 +26,7 @@ class Classification:
     def loss(self, model: nn.Module, batch: Any) -> tuple[torch.Tensor, torch.Tensor | int]:
         """The summed loss, and the number of records in the sum."""
         inputs, labels = batch
+        _refuse_numbers(labels, validating=False)
         loss = functional.cross_entropy(
             model(inputs), labels, reduction="sum", label_smoothing=self.label_smoothing
         )
@@ -32,6 +35,7 @@ class Classification:
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, torch.Tensor]:
         """Sums over the batch. They are added up over all ranks and divided by the records."""
         inputs, labels = batch
+        _refuse_numbers(labels, validating=True)
         logits = model(inputs)
         return {
             "loss": functional.cross_entropy(logits, labels, reduction="none").double().sum(),
@@ -44,6 +48,15 @@ class Classification:
         inputs, labels = batch
         confidence, prediction = model(inputs).float().softmax(1).max(1)
         return {"label": labels, "prediction": prediction, "confidence": confidence}
+
+
+def _refuse_numbers(labels: torch.Tensor, validating: bool) -> None:
+    """Cross-entropy would take them for probabilities, which only mixup's labels are."""
+    if labels.is_floating_point() and (validating or labels[0].numel() == 1):
+        raise UserError(
+            "task=classification needs a class for each record, but the labels are numbers.\n"
+            "Use task=regression or task=multi_label, or set dataset.label_type=class."
+        )
 
 
 class MetricLearning:

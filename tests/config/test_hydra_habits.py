@@ -225,7 +225,7 @@ def test_config_path_and_config_dir_work_together_with_the_shipped_groups(cli):
 
 
 def test_a_resolver_of_the_users_own_can_be_named_in_the_config(cli):
-    scaled = ("+resolvers.mul=operator.mul", "optimizer.lr=${mul:${batch_size},0.01}")
+    scaled = ("+resolvers.mul=operator.mul", "optimizer.lr='${mul:${batch_size},0.01}'")
     cli("train", *own(), *scaled, RUN)
     cli("resume", "run", "schedule.length=3epochs")
     assert set(column("run", "lr")) == {0.08}

@@ -22,6 +22,7 @@ from evenstep import Steps
 from evenstep.config.identity import NEUTRAL
 from evenstep.config.instantiate import target_of
 from support.configs import config_keys
+from support.files import class_folders
 from support.runs import ROOT, checkpoint, column, contents, read_json, summary
 
 STORED = Path(__file__).parent / "format_1"
@@ -161,3 +162,16 @@ def test_every_key_added_since_the_release_has_a_neutral_value():
         if name.parent.name != "experiment":  # a recipe may change
             added = config_keys(ROOT / name) - config_keys(released)
             assert not [k for k in added if not any(fnmatchcase(k, each) for each in NEUTRAL)], name
+
+
+def test_an_older_run_takes_the_key_that_confirms_its_folders_as_classes(cli, refused):
+    """The release read these folders without asking, and its config has no such key."""
+    class_folders("photos/images", 2, ("a", "b")), class_folders("photos/other", 2, ("a", "b"))
+    photos = ("dataset=image_folder", "dataset.root=photos", "augment.size=8", "debug=smoke")
+    confirmed = [f"+dataset.{split}.top_level_classes=true" for split in ("train", "val", "test")]
+    cli("train", "--config-path", STORED / "conf", *photos, *confirmed, "hydra.run.dir=old")
+    config = Path("old/config.yaml")
+    config.write_text(config.read_text().replace("    top_level_classes: true\n", ""))
+    longer = ("resume", "old", "schedule.length=5batches")
+    assert "dataset.top_level_classes=true" in refused(*longer)
+    assert "at step 4" in cli(*longer, "dataset.top_level_classes=true").out

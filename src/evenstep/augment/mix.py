@@ -82,7 +82,8 @@ class Mix(Augment):
             images, kept_share = _paste(images, kept_share, draws)
         else:
             images = images.roll(1, 0).lerp_(images, kept_share)
-        soft = functional.one_hot(labels, self.num_classes).float() if labels.ndim == 1 else labels
+        are_classes = labels.ndim == 1 and not labels.is_floating_point()
+        soft = functional.one_hot(labels, self.num_classes).float() if are_classes else labels
         return [images, soft.roll(1, 0).lerp_(soft, kept_share)]
 
 

@@ -4,6 +4,7 @@ When you add a key to a file in `conf/`, add it to `NEUTRAL` too. Otherwise runs
 without it count as another experiment, and finished sweep jobs train again.
 """
 
+import functools
 import hashlib
 import json
 from collections.abc import Callable, Mapping
@@ -13,6 +14,11 @@ from typing import Any
 from evenstep.config.trees import Config, flatten
 from evenstep.names import is_under
 
+_READER_KEYS = (
+    *("splits", "top_level_classes", "encoding", "header", "image_dir", "extension"),
+    *("path_column", "label_column", "weight_column", "split_column"),
+    *("label_type", "label_separator", "image_member", "label_member", "label_field"),
+)
 # Each key added since format 1, and the value with which a run behaves as it did without the key.
 # While a key has this value, it is left out of the identity. If its default is another value,
 # older runs still resume with this one, and a `train` with the default is a new experiment.
@@ -22,6 +28,8 @@ NEUTRAL: dict[str, Any] = {
     "augment.*masks": True,
     "launch.stall_limit": None,
     "resolvers": {},
+    "sampler.encoding": None,
+    **{f"dataset.{under}{key}": None for key in _READER_KEYS for under in ("", "*.")},
 }
 
 # `_target_` strings whose code has moved, and where it is now.
@@ -41,7 +49,11 @@ FREE_AT_RESUME = (
     *("schedule.log_every", "schedule.checkpoint_every", "schedule.validate_every"),
 )
 # These leave the records as they are. A resume may change them, and says so.
-NOTED_AT_RESUME = ("schedule.length", "dataset.root", "micro_batch_size", "best.patience")
+NOTED_AT_RESUME = (
+    *("schedule.length", "dataset.root", "micro_batch_size", "best.patience"),
+    # An older run may need these to confirm its reading. The check of the data refuses another.
+    *("dataset.top_level_classes", "dataset.label_type", "dataset.label_member"),
+)
 # A change to one of these gives a finished run more to do.
 EXTENDS_A_RUN = ("schedule.length", "best.patience")
 
@@ -87,6 +99,7 @@ def differences(
         for key in before | after
         if not _is_same_value(before.get(key), after.get(key))
         if not (key in old_links and old_links[key] == new_links.get(key))
+        if not (key in new_links and key not in before and _added(key) is not None)
     }
 
 
@@ -117,18 +130,31 @@ def touches(changes: Differences, keys: tuple[str, ...]) -> bool:
 def with_added_keys(saved: Config, defaults: Config, prefix: str = "") -> Config:
     """A saved config, with the keys that `defaults` has gained since, at their neutral values."""
     filled = dict(saved)
+    if "_target_" in defaults and current_target(saved.get("_target_", "")) != defaults["_target_"]:
+        return filled  # these are another class's arguments
     for name, default in defaults.items():
-        if (key := f"{prefix}{name}") in NEUTRAL:
-            filled.setdefault(name, NEUTRAL[key])
+        if (pattern := _added(f"{prefix}{name}")) is not None:
+            is_link = isinstance(default, str) and default.startswith("${")
+            filled.setdefault(name, default if is_link else NEUTRAL[pattern])
         elif isinstance(default, dict) and isinstance(own := saved.get(name, {}), dict):
-            if inner := with_added_keys(own, default, f"{key}."):
+            if inner := with_added_keys(own, default, f"{prefix}{name}."):
                 filled[name] = inner
     return filled
 
 
+def _added(key: str) -> str | None:
+    """The entry of `NEUTRAL` that stands for the key."""
+    return _matching(key, tuple(NEUTRAL))
+
+
+@functools.cache
+def _matching(key: str, patterns: tuple[str, ...]) -> str | None:
+    return next((each for each in patterns if fnmatchcase(key, each)), None)
+
+
 def _canonical(flat: Config, resolve: Callable[[str], Any]) -> Config:
     def is_neutral(key: str) -> bool:
-        return any(fnmatchcase(key, k) and resolve(key) == v for k, v in NEUTRAL.items())
+        return (pattern := _added(key)) is not None and resolve(key) == NEUTRAL[pattern]
 
     return {
         key: current_target(str(value)) if key.endswith("._target_") else value

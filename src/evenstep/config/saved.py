@@ -1,9 +1,11 @@
 """A run's saved config: composing on top of it."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
+import yaml
 from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
@@ -45,7 +47,8 @@ class SavedRun:
             )
         chosen |= {"augment"} if "dataset" in chosen else set()
         base = cast(Config, OmegaConf.to_container(OmegaConf.load(conf_folder() / "config.yaml")))
-        linked = escaped(identity.with_added_keys(self.config, base))
+        linked = identity.with_added_keys(escaped(self.config), base)
+        linked = identity.with_added_keys(linked, _shipped_choices(self.config))
         for key, link in self.metadata["links"].items():
             _relink(linked, key.split("."), link)
         # A key of the user's own that `conf/` has gained matters only to a newly chosen group.
@@ -74,6 +77,26 @@ class SavedRun:
 
 def defining_values(folder: RunFolder) -> Config:
     return identity.defining_values(folder.read_config(), folder.read("run")["links"])
+
+
+def _shipped_choices(saved: Config) -> Config:
+    """For each group that has gained keys, the file of `conf/` with the saved `_target_`."""
+
+    def target(node: Any) -> str:
+        split = node.get("train")  # a dataset has one for each split
+        return identity.current_target(
+            (split if isinstance(split, dict) else node).get("_target_", "")
+        )
+
+    found, gained = {}, {key.partition(".")[0] for key in identity.NEUTRAL}
+    for group, choices in groups([conf_folder()]).items():
+        if group in gained and isinstance(saved.get(group), dict) and target(saved[group]):
+            for path in choices.values():
+                with suppress(yaml.YAMLError):
+                    node = yaml.safe_load(path.read_bytes())
+                    if isinstance(node, dict) and target(node) == target(saved[group]):
+                        found[group] = node
+    return found
 
 
 def _relink(tree: Any, path: list[str], link: str) -> None:

@@ -42,7 +42,7 @@ def run_attempt(job: Job, ranks: Ranks, on_hang: Callable[[Exception], None]) ->
         factory = cleanup.enter_context(closing(Factory(job, ranks)))
         resume = _lock_and_read(folder, job, ranks, cleanup)
         if resume.finished is not None:
-            return already_finished(resume.finished, folder, job, ranks)
+            return already_finished(resume.finished, resume.notes, folder, job, ranks)
         cleanup.enter_context(teeing(log, f"[{job.name}] " if job.side_by_side else ""))
         if not configure_logging(job.hydra):
             cleanup.enter_context(showing_logs(log, job.hydra["verbose"]))

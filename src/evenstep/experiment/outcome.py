@@ -70,9 +70,13 @@ def explained_by_loaders(factory: Factory) -> Iterator[None]:
         raise
 
 
-def already_finished(summary: dict[str, Any], folder: RunFolder, job: Job, ranks: Ranks) -> Outcome:
+def already_finished(
+    summary: dict[str, Any], notes: list[str], folder: RunFolder, job: Job, ranks: Ranks
+) -> Outcome:
     if ranks.is_rank_zero and not job.side_by_side:
         print(f"This run has finished already.{_result(summary, folder)}")
+        for note in notes:
+            print(f"Note: {note} To train with that, use another hydra.run.dir.")
     return Outcome("finished", _objective(summary))
 
 

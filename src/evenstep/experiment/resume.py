@@ -48,16 +48,16 @@ def find_resume_state(folder: RunFolder, job: Job) -> ResumeState:
             f"To branch off it: {command('fork', folder)} KEY=VALUE. "
             "To start afresh, use another hydra.run.dir."
         )
+    notes = [f"{key} was {old}, and is now {new}." for key, (old, new) in changed.items()]
     if summary.get("status") == "finished":
         if not identity.touches(changed, identity.EXTENDS_A_RUN):
-            return ResumeState(saved.metadata, finished=summary)
+            return ResumeState(saved.metadata, finished=summary, notes=notes)
         if not job.may_extend:
             raise UserError(
                 f"{folder.path} holds a finished run that differs:\n{_listed(changed)}\n"
                 f"To lengthen it: {command('resume', folder)} schedule.length=... "
                 "To start afresh, use another hydra.run.dir."
             )
-    notes = [f"{key} was {old}, and is now {new}." for key, (old, new) in changed.items()]
     if "compile" in differences:
         notes.append("compile has changed, and with it the rounding and dropout's draws.")
     newest = checkpoints.newest_intact(notes.append)

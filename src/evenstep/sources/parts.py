@@ -8,7 +8,7 @@ from torch.utils.data import ConcatDataset
 
 from evenstep.errors import UserError
 from evenstep.sources.labels import classes_of
-from evenstep.sources.splits import checked, is_iterable, unwrapped
+from evenstep.sources.splits import checked, is_iterable, notes_of, unwrapped
 
 
 class Parts(ConcatDataset[Any]):
@@ -26,6 +26,9 @@ class Parts(ConcatDataset[Any]):
                 )
         super().__init__(parts.values())
         self.names = list(parts)
+        self.plan_notes = [
+            f"{name}: {note}" for name, part in parts.items() for note in notes_of(part)
+        ]
         known = {name: found for name, part in parts.items() if (found := classes_of(part))}
         if len({tuple(classes) for classes in known.values()}) > 1:
             raise UserError(

@@ -79,7 +79,7 @@ class Holdout:
 def choose_splits(load: Callable[[str], Any], holdout: Holdout) -> Splits:
     """Decides what to validate on. `load(split)` gives a dataset or None."""
     train = checked("train", load("train"))
-    splits = Splits(train, notes=_notes_of(train))
+    splits = Splits(train, notes=notes_of(train))
     if holdout.val_fraction or holdout.folds:
         kept, held_out = holdout.carve(train)
         splits.train, splits.val = Subset(train, kept), Subset(train, held_out)  # type: ignore[arg-type]
@@ -96,7 +96,7 @@ def choose_splits(load: Callable[[str], Any], holdout: Holdout) -> Splits:
         splits.notes.append(
             "There is no validation data, so no best.pt. dataset.val_fraction=0.1 carves some."
         )
-    splits.notes += _notes_of(splits.val)
+    splits.notes += notes_of(splits.val)
     return splits
 
 
@@ -137,5 +137,5 @@ def checked(split: str, dataset: Any) -> Any:
     return dataset
 
 
-def _notes_of(dataset: Any) -> list[str]:
+def notes_of(dataset: Any) -> list[str]:
     return list(dataset.plan_notes) if hasattr(dataset, "plan_notes") else []

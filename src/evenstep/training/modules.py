@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from evenstep.errors import UserError
@@ -61,7 +62,9 @@ def load_module_state(module: nn.Module, state: Mapping[str, Any], buffers: Iter
     own = dict(module.named_buffers(remove_duplicate=False))
     device = next((each.device for each in module.parameters()), None)
     for name in buffers:
-        if name in state and (name not in own or own[name].shape != state[name].shape):
+        if name not in state or is_lazy(own.get(name)):
+            continue
+        if name not in own or own[name].shape != state[name].shape:
             path, _, attribute = name.rpartition(".")
             empty = torch.empty_like(state[name], device=device)
             module.get_submodule(path).register_buffer(attribute, empty)
