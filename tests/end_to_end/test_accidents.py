@@ -72,6 +72,7 @@ def faulty(fault, *overrides):
 def test_sigterm_ends_a_run_that_hangs(fault, overrides, said):
     process = faulty(fault, *overrides.split())
     process.wait_until(lambda: Path("struck").exists() and Path("run/checkpoints/last.pt").exists())
+    time.sleep(2)  # a worker hangs a step or two before the run needs its records
     process.popen.terminate()
     output = process.finish(1)
     assert said in output and "Restart" not in output and "Traceback" not in output

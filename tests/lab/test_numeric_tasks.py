@@ -14,6 +14,7 @@ from support.runs import summary, weights
 
 from evenstep_lab.models import SmallCNN
 from evenstep_lab.numeric_tasks import MultiLabel, Regression
+from evenstep_lab.tasks import Classification
 
 RUN = ("launch.nproc=1", "hydra.run.dir=run", "batch_size=4", "schedule.length=2batches")
 
@@ -71,3 +72,9 @@ def test_arrays_give_the_model_an_output_for_each_column(cli, task, y, outputs):
     data = ("dataset=arrays", "dataset.root=a.npz", "dataset.val_fraction=0.25")
     cli("train", *RUN, *data, f"task={task}")
     SmallCNN(outputs).load_state_dict(weights("run", "best"))
+
+
+@pytest.mark.parametrize("labels", [torch.rand(4), torch.rand(4, 1)])
+def test_classification_refuses_labels_that_are_numbers(labels):
+    with pytest.raises(UserError, match="task=regression"):
+        Classification().loss(torch.nn.Linear(2, 1), (torch.zeros(4, 2), labels))

@@ -59,7 +59,7 @@ def as_typed(overrides: Any) -> list[str]:
 def as_current(make_config: Callable[[], DictConfig]) -> Iterator[None]:
     """Makes `HydraConfig.get()` answer."""
     before = HydraConfig.instance().cfg
-    HydraConfig.instance().cfg = cast(DictConfig, _OnDemand(make_config))
+    HydraConfig.instance().cfg = cast(Any, _OnDemand(make_config))
     try:
         yield
     finally:
@@ -73,7 +73,7 @@ class _OnDemand:
     make_config: Callable[[], DictConfig]
 
     @cached_property
-    def hydra(self) -> DictConfig:
+    def hydra(self) -> Any:
         return self.make_config().hydra
 
 

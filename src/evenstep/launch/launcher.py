@@ -8,6 +8,8 @@ import signal
 import sys
 import tempfile
 import threading
+import time
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -88,9 +90,23 @@ class _Launcher:
                 agent.start()
                 while agent.is_alive():
                     agent.join(0.1)
+                    if self._has_failed_to_stop():
+                        self._kill_ranks()
             return self._outcome()
         finally:
             shutil.rmtree(self.exchange, ignore_errors=True)
+
+    def _has_failed_to_stop(self) -> bool:
+        is_late = self.job.deadline is not None and time.time() >= self.job.deadline
+        return (is_late or (self.exchange / "stop").exists()) and (self.exchange / "hung").exists()
+
+    def _kill_ranks(self) -> None:
+        """torchrun would wait 30 seconds more for a rank that obeys no signal."""
+        for path in self.exchange.glob("pid-*"):
+            with suppress(OSError):
+                os.waitid(os.P_PID, pid := int(path.name[4:]), os.WEXITED | os.WNOHANG | os.WNOWAIT)
+                os.kill(pid, signal.SIGKILL)  # only if it is still our child
+            path.unlink()
 
     def _start_ranks(self) -> None:
         from torch.distributed import launcher

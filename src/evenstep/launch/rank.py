@@ -60,7 +60,7 @@ def run_rank(make_job: Callable[[], "Job"], exchange: Path | None = None) -> "Ou
 
     def attempt() -> Outcome:
         try:
-            return run_attempt(job, ranks, failure.exit)
+            return run_attempt(job, ranks, failure.exit_hung)
         except SharedError as error:
             return Outcome("failed", error=report(error) if ranks.is_rank_zero else str(error))
 
@@ -95,10 +95,15 @@ class _Failure:
     exchange: Path | None
     folder: str | None = None
 
-    def exit(self, error: Exception) -> NoReturn:
+    def exit_hung(self, error: Exception) -> NoReturn:
+        self.exit(error, hung=True)
+
+    def exit(self, error: Exception, hung: bool = False) -> NoReturn:
         if not is_lost_peer(error):
             if self._count("errors", 1) == 1:
                 self._report(error)
+                if hung:
+                    self._tell_launcher("hung", "")
         elif self._count("errors", 0) == 0 and self._count("lost", 1) == 1:
             text = f"Rank {os.environ['RANK']} lost its connection to another rank: {error}\n"
             sys.stderr.write(text)
@@ -137,6 +142,7 @@ def main(exchange: Path) -> None:
     if restarts and deadline is not None and time.time() >= deadline:
         return
     sys.path[:] = message["path"]
+    (exchange / f"pid-{os.getpid()}").touch()
     stop_when_orphaned(lambda: os.getppid() != message["launcher"])
     watch((exchange / "stop").exists, lambda: os.kill(os.getpid(), signal.SIGTERM))
     watch(lambda: not exchange.exists(), lambda: os._exit(1))
@@ -147,7 +153,8 @@ def main(exchange: Path) -> None:
 
     with teeing():
         if is_rank_zero and restarts:
-            (exchange / "error").unlink(missing_ok=True)
+            for name in ("error", "hung"):
+                (exchange / name).unlink(missing_ok=True)
             print(f"Restart {restarts} of {os.environ['TORCHELASTIC_MAX_RESTARTS']}.", flush=True)
         outcome = run_rank(lambda: Job(**message["job"]), exchange)
     if is_rank_zero:

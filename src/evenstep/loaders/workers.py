@@ -68,7 +68,7 @@ class Workers(Loader):
 
     def activity(self) -> str | None:
         records = ", ".join(map(str, self._reader.progress[1::2]))
-        return f"its workers last began the record(s) {records}" if self._loader else None
+        return None if self._loader is None else f"its workers last began the record(s) {records}"
 
     def close(self) -> None:
         self._loader = None  # a DataLoader stops its workers when it is dropped

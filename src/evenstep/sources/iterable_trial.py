@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from evenstep.rng import preserved_generators, seed_globals
 from evenstep.serialization import is_loadable
 from evenstep.sources.digest import digest
+from evenstep.sources.iterables import has_shuffle_buffer
 
 _RECORDS = 8
 
@@ -19,6 +20,7 @@ class Trial(NamedTuple):
 
 def try_out(dataset: Any) -> Trial:
     has_state = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
+    has_state = has_state and not has_shuffle_buffer(dataset)
     try:
         first, second, resumed = (copy.deepcopy(dataset) for _ in range(3))
     except Exception:  # pickling fails in many ways; all that is left is to trust it
@@ -29,7 +31,6 @@ def try_out(dataset: Any) -> Trial:
         expected = _next_few(records)
         if has_state and is_loadable(state):
             resumed.load_state_dict(state)
-            # Hugging Face's state, for one, leaves out the records in its shuffle buffer.
             if _next_few(iter(resumed)) == expected:
                 return Trial(True, True)
         return Trial(_next_few(_started(second)) == expected, False)

@@ -104,6 +104,11 @@ def _takes_and_skips(dataset: Any) -> list[object]:
     return list(find_inside(dataset, lambda each: _is_part(each, "Take", "Skip")).values())
 
 
+def has_shuffle_buffer(dataset: Any) -> bool:
+    """Whether it is a shuffled Hugging Face stream, whose state leaves the buffer's records out."""
+    return bool(find_inside(dataset, _is_shuffle))
+
+
 def _is_shuffle(value: object) -> bool:
     return _is_part(value, "BufferShuffled")
 

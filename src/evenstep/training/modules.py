@@ -62,7 +62,7 @@ def load_module_state(module: nn.Module, state: Mapping[str, Any], buffers: Iter
     own = dict(module.named_buffers(remove_duplicate=False))
     device = next((each.device for each in module.parameters()), None)
     for name in buffers:
-        if name not in state or is_lazy(own.get(name)):
+        if name not in state or (name in own and is_lazy(own[name])):
             continue
         if name not in own or own[name].shape != state[name].shape:
             path, _, attribute = name.rpartition(".")
@@ -80,7 +80,7 @@ class _DetachWhenCopying(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.__deepcopy__ and isinstance(args[0], nn.UninitializedBuffer):
-            return nn.UninitializedBuffer(device=args[0].device, dtype=args[0].dtype)
+            return type(args[0])(device=args[0].device, dtype=args[0].dtype)  # type: ignore[call-arg]
         if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
             return args[0].detach().clone()
         return func(*args, **(kwargs or {}))

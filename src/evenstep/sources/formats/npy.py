@@ -49,7 +49,7 @@ def array_files(
     elif label_type is None and y.dtype.kind == "f" and y.size == len(y) and not (y % 1).any():
         notes.append("The labels are floats. If they are classes, set dataset.label_type=class.")
     dataset = ArrayDataset(x, y, classes)
-    vars(dataset)["plan_notes"] = notes if split == "train" else []
+    dataset.plan_notes = notes if split == "train" else []
     return dataset
 
 
