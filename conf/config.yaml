@@ -12,6 +12,7 @@ defaults:
   - optimizer: sgd
   - lr: cosine
   - logger: files
+  - callbacks: null
   - launch: default
   - search: null
   - experiment: null
@@ -35,6 +36,10 @@ keep_in_eval: []  # modules that stay in eval mode while training, such as [back
 param_groups:
   decay_norms_and_biases: true
   lr_scale: {}  # LR multipliers by module name, such as {features: 0.1}; 0 freezes
+  layer_decay: null  # such as 0.75: each layer's LR is this share of the next one's
+  layers: null  # the layers' names, from the input on; null takes the model's repeated blocks
+optimizers: {}  # more optimizers, as NAME: {_target_: ..., lr: ..., params: [modules]}
+test_at_end: false  # score best.pt on the test split when the run finishes
 
 best:  # the metric that selects best.pt; null uses the task's default
   metric: null
@@ -53,6 +58,7 @@ dataset:
   train: null
   val: null
   test: null
+  extra_val: {}  # more validation sets, by name
   collate: null
   val_fraction: 0
   folds: null
@@ -72,6 +78,7 @@ launch:
   stall_limit: null  # wall time without a step, such as 10minutes, after which the run fails
   slots: null  # sweep jobs to run in parallel; null is as many as fit on the GPUs, or 1 on a CPU
 logger: {}
+callbacks: {}
 resolvers: {}  # functions for interpolation: {mul: operator.mul} gives ${mul:2,3}
 
 hydra:

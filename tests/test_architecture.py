@@ -11,7 +11,16 @@ from support.runs import ROOT
 ENGINE = ROOT / "src/evenstep"
 # From the bottom up. A package may import those in the rows before its own.
 LAYERS = [
-    ["errors", "environment", "rng", "signals", "names", "attributes", "containers"],
+    [
+        "errors",
+        "environment",
+        "rng",
+        "signals",
+        "names",
+        "attributes",
+        "containers",
+        "spreadsheets",
+    ],
     ["interfaces", "storage", "serialization"],
     ["clock", "distributed"],
     ["samplers"],
@@ -20,7 +29,7 @@ LAYERS = [
     ["tracking"],
     ["loaders", "reports"],
     ["training"],
-    ["config"],
+    ["callbacks", "config"],
     ["experiment", "project"],
     ["launch"],
     ["sweeps"],

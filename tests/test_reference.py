@@ -57,7 +57,8 @@ def test_every_target_in_conf_is_public_or_the_labs_and_documented():
 
 
 @pytest.mark.parametrize(
-    "name", ["training.Task", "samplers.Sampler", "loaders.Loader", "tracking.Logger"]
+    "name",
+    ["training.Task", "training.Callback", "samplers.Sampler", "loaders.Loader", "tracking.Logger"],
 )
 def test_every_member_of_an_interface_is_in_the_manual(name):
     page = (ROOT / "docs/own-code.md").read_text()

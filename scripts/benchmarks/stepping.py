@@ -34,6 +34,15 @@ class Ready:
         pass
 
 
+class Idle:
+    """A callback with every hook of a step."""
+
+    def before_step(self, context: Any) -> None:
+        pass
+
+    before_optimizer_step = after_step = before_step
+
+
 def one_layer_model(**_options: Any) -> nn.Module:
     return nn.Linear(16, 4)
 
@@ -80,10 +89,11 @@ def _quiet(steps: int) -> list[str]:
 
 def one_layer(rounds: int) -> Result:
     own = ["model._target_=stepping.one_layer_model", "loader._target_=stepping.Ready"]
+    own += [*_quiet(_STEPS), f"batch_size={_BATCH}"]
+    idle = [f"+callbacks.{name}._target_=stepping.Idle" for name in "abc"]
     timed = {
-        "evenstep": lambda: (
-            1e6 * _BATCH / pace(trained(*own, *_quiet(_STEPS), f"batch_size={_BATCH}"))
-        ),
+        "evenstep": lambda: 1e6 * _BATCH / pace(trained(*own)),
+        "with three idle callbacks": lambda: 1e6 * _BATCH / pace(trained(*own, *idle)),
         "bare loop": lambda: 1e6 * _by_hand(one_layer_model(), [_READY] * _STEPS),
         "Lightning, barebones": _lightning,
     }

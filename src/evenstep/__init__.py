@@ -1,19 +1,22 @@
 """The engine. Imports point one way; `docs/architecture.md` has the map."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from evenstep.errors import UserError
 
 if TYPE_CHECKING:
+    from evenstep.experiment.notebook import build, load
     from evenstep.training.steps import Steps
 
 __version__ = "0.1.0"
-__all__ = ["Steps", "UserError"]
+__all__ = ["Steps", "UserError", "build", "load"]
+
+# Imported on first use, since `--help` must not wait for torch.
+_HOMES = {"Steps": "training.steps", "build": "experiment.notebook", "load": "experiment.notebook"}
 
 
 def __getattr__(name: str) -> Any:
-    if name != "Steps":
+    if name not in _HOMES:
         raise AttributeError(f"module 'evenstep' has no attribute {name!r}")
-    from evenstep.training.steps import Steps  # only now, as `--help` must not wait for torch
-
-    return Steps
+    return getattr(import_module(f"evenstep.{_HOMES[name]}"), name)

@@ -37,14 +37,17 @@ def weights(run, name="last"):
     return checkpoint(run, name)["model"]
 
 
+def optimizer_states(saved):
+    entries = [saved, *saved.get("optimizers", {}).values()]
+    return [each["optimizer"]["state"] for each in entries if each["optimizer"] is not None]
+
+
 def assert_same_run(run, reference):
     """To the bit."""
     ours, theirs = checkpoint(run), checkpoint(reference)
     for part in ("model", "ema", "step"):
         torch.testing.assert_close(ours[part], theirs[part], rtol=0, atol=0)
-    torch.testing.assert_close(
-        ours["optimizer"]["state"], theirs["optimizer"]["state"], rtol=0, atol=0
-    )
+    torch.testing.assert_close(optimizer_states(ours), optimizer_states(theirs), rtol=0, atol=0)
     assert rows(run) == rows(reference)
     assert summary(run)["best"] == summary(reference)["best"]
 

@@ -50,8 +50,11 @@ def node(target, **arguments):
     return {"_target_": name.removeprefix("tests."), **arguments}
 
 
-def own(model=mlp, task=Stoppable, data=Blobs, optimizer=None, **dataset):
-    """Overrides for 8 steps of 8 records in the dataset's order, validated on 11 every 4."""
+def own(model=mlp, task=Stoppable, data=Blobs, optimizer=None, name="own", top=None, **dataset):
+    """Overrides for 8 steps of 8 records in the dataset's order, validated on 11 every 4.
+
+    `top` holds more keys of the config.
+    """
     groups = {
         "model": model if isinstance(model, dict) else node(model),
         "task": node(task),
@@ -59,9 +62,17 @@ def own(model=mlp, task=Stoppable, data=Blobs, optimizer=None, **dataset):
         "optimizer": optimizer or node("torch.optim.SGD", lr=0.1, momentum=0.9),
     }
     for group, content in groups.items():
-        put(f"own/{group}/own.yaml", json.dumps(content))
+        put(f"own/{group}/{name}.yaml", json.dumps(content))
+    if top is not None:
+        put(f"own/experiment/{name}.yaml", "# @package _global_\n" + json.dumps(top))
+        groups["experiment"] = top
     fixed = "batch_size=8 schedule.length=2epochs sampler=sequential lr=constant launch=cpu"
-    return ["--config-dir=own", *(f"{g}=own" for g in groups), *fixed.split(), "loader.workers=0"]
+    return [
+        "--config-dir=own",
+        *(f"{g}={name}" for g in groups),
+        *fixed.split(),
+        "loader.workers=0",
+    ]
 
 
 def batches(dataset, steps=8, size=8):

@@ -46,3 +46,12 @@ def train_all(tmp_path_factory, jobs, rank_counts=(1, 2, 3)):
                 if error := run_job(each).error:
                     Path(f"{name}.error").write_text(error)
     return folders
+
+
+def own_on_ranks(nproc, runs):
+    """`runs` holds overrides by folder. `name+` is the folder `name` again, to resume it."""
+    jobs = {}
+    for name, overrides in runs.items():
+        (made,) = compose_dry(read_request(list(overrides)))
+        jobs[name] = replace(made, folder=str(Path(name.rstrip("+")).absolute())), "none"
+    run_on_ranks(nproc, jobs)

@@ -10,8 +10,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+import torch
 
 from support.runs import column, summary
+from toys.own import node, own
 from toys.running import TOY
 
 WANDB = (*TOY, "logger=wandb")
@@ -130,3 +132,24 @@ def test_wandb_takes_its_project_from_the_variable_and_marks_a_stopped_run_as_pr
         [sys.executable, "-m", *words, "--dry-run"], capture_output=True, text=True
     )
     assert "Would sync 2 run(s)" in done.stdout + done.stderr
+
+
+class Pictures:
+    def after_validation(self, context, metrics):
+        context.log_image("pictures", torch.rand(3, 1, 4, 4))
+        context.log_text("words", "<b>bold</b>")
+        context.log_table("rows", [{"a": 1}])
+
+
+@pytest.mark.slow
+def test_media_reach_wandb_and_tensorboard(cli):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    overrides = own(top={"callbacks": {"pictures": node(Pictures)}})
+    cli("train", *overrides, "logger=[wandb,tensorboard]", "hydra.run.dir=run")
+    board = events.EventAccumulator("run/tensorboard").Reload()
+    assert [each.step for each in board.Images("pictures")] == [32, 64]
+    assert {"words/text_summary", "rows/text_summary"} <= {*board.Tags()["tensors"]}
+    for name, kind in {"pictures": "image", "words": "html", "rows": "table"}.items():
+        assert history("run", f"{name}/_type") == [(4, f"{kind}-file"), (8, f"{kind}-file")]
+    assert "&lt;b&gt;" in next(Path("run/wandb").rglob("words*.html")).read_text()
+    assert [step for step, _ in history("run", "val/loss")] == [4, 8]

@@ -173,8 +173,8 @@ def test_on_a_gpu_a_step_that_does_not_log_waits_for_nothing():
         (batches := Batches(pipeline.stream, pipeline.loader, factory.ranks.device)).start(0)
         try:
             for step in range(1, 6):
-                learner.update(step, batches, 1, 48, 1.0)
+                learner.update(step, batches, 1, 48, 0)
                 torch.cuda.set_sync_debug_mode("error")
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        assert learner.losses.take_mean() > 0
+        assert learner.take_metrics()["train/loss"] > 0

@@ -151,7 +151,9 @@ class Transforms(Normalize):
             except TypeError as error:
                 raise UserError(
                     f"{type(step).__name__} cannot take an image with its mask or boxes: {error}\n"
-                    "Take it out of augment.train. If that is not a mask, set augment.masks=false."
+                    "Give a list without it, as in 'augment.train=[{_target_:torchvision."
+                    "transforms.v2.RandomHorizontalFlip}]'. If that is not a mask, set "
+                    "augment.masks=false."
                 ) from error
             image = input_of(item)
         return with_input(item, image_tensor(image).as_subclass(torch.Tensor))

@@ -1,8 +1,19 @@
 """Durations, the plan that a schedule resolves into, and learning-rate curves."""
 
 from evenstep.clock.durations import Duration
-from evenstep.clock.lr import Constant, Cosine, OneCycle, Step
+from evenstep.clock.lr import WSD, Constant, Cosine, OneCycle, Step
 from evenstep.clock.plan import Plan
 from evenstep.clock.schedule import Schedule
+from evenstep.clock.schedulers import Plateau
 
-__all__ = ["Constant", "Cosine", "Duration", "OneCycle", "Plan", "Schedule", "Step"]
+__all__ = [
+    "WSD",
+    "Constant",
+    "Cosine",
+    "Duration",
+    "OneCycle",
+    "Plan",
+    "Plateau",
+    "Schedule",
+    "Step",
+]

@@ -5,6 +5,7 @@ A curve is any callable that maps the step (1 for the first) to a multiplier of 
 
 import math
 from collections.abc import Callable
+from typing import Literal
 
 from evenstep.clock.durations import DurationText, parse_duration
 from evenstep.clock.plan import Plan
@@ -111,3 +112,35 @@ class Step(Constant):
 
     def warm(self, step: int) -> float:
         return self.factor ** sum(step > milestone for milestone in self.milestones)
+
+
+class WSD(Constant):
+    """Warm-up, a stable stretch at the peak LR, and a decay at the end of the run.
+
+    Args:
+        plan: The run's plan, which converts durations to steps.
+        warmup: How long the linear warm-up lasts. None means no warm-up.
+        decay: How long the decay lasts.
+        final: The LR at the end of the run, as a fraction of the peak.
+        shape: The decay's shape. `sqrt` is 1 minus the square root of its progress.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        warmup: DurationText | None = None,
+        decay: DurationText = "20%",
+        final: float = 0.0,
+        shape: Literal["linear", "cosine", "sqrt"] = "linear",
+    ) -> None:
+        super().__init__(plan, warmup)
+        require_at_least("lr.final", final, 0)
+        self.decay_steps = plan.to_steps(parse_duration("lr.decay", decay))
+        self.final, self.shape = final, shape
+
+    def __call__(self, step: int) -> float:
+        progress = max(step - 1 - (self.total_steps - self.decay_steps), 0) / self.decay_steps
+        if self.shape == "cosine":
+            return super().__call__(step) * _half_cosine(1.0, self.final, progress)
+        fallen = math.sqrt(progress) if self.shape == "sqrt" else progress
+        return super().__call__(step) * (1 - (1 - self.final) * fallen)

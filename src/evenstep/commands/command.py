@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 RUN = {"metavar": "RUN", "help": "a run's folder"}
+CHECKPOINT = {"help": "best (default, if there is one), last or a file's name"}
+WEIGHTS = {"choices": ["model", "ema"], "help": "default: those that best.metric is of"}
 
 
 @dataclass(frozen=True)

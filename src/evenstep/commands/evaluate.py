@@ -6,29 +6,30 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from evenstep.commands.command import RUN, Command, switch
+from evenstep.commands.command import CHECKPOINT, RUN, Command, switch
 
 
 def evaluate(options: argparse.Namespace, arguments: list[str]) -> int:
     from evenstep.config.request import read_request
     from evenstep.config.saved import SavedRun
     from evenstep.experiment.tools.evaluate import score_checkpoint
+    from evenstep.experiment.trained import Trained
     from evenstep.tracking.console import scores_text
     from evenstep.tracking.metrics_file import finite
-    from evenstep.training.checkpoints import Checkpoints
 
     saved = SavedRun.open(options.run)
-    path = Checkpoints(saved.folder.path).named_or_best(options.checkpoint)
+    trained = Trained.read(saved.folder.path, options.checkpoint)
+    path, step = trained.path, trained.state["step"]
     predictions = Path(options.predictions).absolute() if options.predictions else None
     for job in saved.same_run(read_request(arguments)):
         with redirect_stdout(sys.stderr):  # a dataset may print
-            step, scores = score_checkpoint(saved, job, path, options.split, predictions)
+            scores = score_checkpoint(saved, job, trained, options.split, predictions)
         if options.json:
             print(json.dumps({"checkpoint": path.name, "step": step, **finite(scores)}))
             continue
-        records = int(scores[f"{options.split}/records"])
+        records = sum(int(n) for name, n in scores.items() if name.endswith("/records"))
         print(f"{path.name}, of step {step}, on {records:,} records")
-        print(scores_text(scores, options.split))
+        print(scores_text(scores, "test" if options.split == "test" else "val"))
         if predictions:
             print(f"The predictions are in {predictions}")
     return 0
@@ -40,8 +41,11 @@ COMMAND = Command(
     "Score a checkpoint.",
     {
         "run": RUN,
-        "--split": {"choices": ["val", "test"], "default": "val"},
-        "--checkpoint": {"help": "best (default, if there is one), last or a file's name"},
+        "--split": {
+            "default": "val",
+            "help": "val (default), test, or a name in dataset.extra_val",
+        },
+        "--checkpoint": CHECKPOINT,
         "--predictions": {"metavar": "CSV", "help": "write a row for each record"},
         "--json": switch("print the scores as JSON"),
     },

@@ -4,9 +4,10 @@ from typing import Any
 
 from evenstep.config.instantiate import check_arguments, instantiate, target_of
 from evenstep.config.job import Job
+from evenstep.config.lr_curve import is_torch_scheduler, make_curve
 from evenstep.config.settings import Settings, read_settings
 from evenstep.config.typecheck import parameters_of
-from evenstep.errors import UserError, require_at_least
+from evenstep.errors import require_at_least
 from evenstep.interfaces import with_defaults
 from evenstep.samplers.slicing import Slicing
 from evenstep.tracking import Logger
@@ -22,7 +23,6 @@ OFFERED = {
     "loader": ("feed", "local_ranks"),
     "model": (),
     "task": (),
-    "lr": ("plan",),
 }
 _ANY_SIZE = 10**6  # stands for the dataset's length until it is known
 
@@ -32,19 +32,23 @@ def check_job(job: Job, world_size: int | None = None) -> Settings:
     with job.in_workdir():
         for group, offered in OFFERED.items():
             _check_node(getattr(settings, group), group, offered)
-        # The parameter groups are its first argument, whatever that is called.
-        optimizer = target_of(settings.optimizer, "optimizer")
-        check_arguments(settings.optimizer, "optimizer", list(parameters_of(optimizer) or ())[:1])
-        check_needs_no_closure(optimizer)
-        for split in ("train", "val", "test"):
-            if (node := getattr(settings.dataset, split)) is not None:
-                _check_node(node, f"dataset.{split}")
-        if not isinstance(settings.optimizer.get("lr"), int | float):
-            raise UserError("optimizer.lr must be a number: it is the peak learning rate.")
-        require_at_least("optimizer.lr", settings.optimizer["lr"], 0)
+        for spec in settings.optimizer_specs.values():
+            # The parameter groups are its first argument, whatever that is called.
+            optimizer = target_of(spec.node, spec.key)
+            check_arguments(spec.node, spec.key, list(parameters_of(optimizer) or ())[:1])
+            check_needs_no_closure(optimizer)
+        dataset = settings.dataset
+        nodes = {f"dataset.{split}": getattr(dataset, split) for split in ("train", "val", "test")}
+        nodes |= {f"dataset.extra_val.{name}": each for name, each in dataset.extra_val.items()}
+        nodes |= {f"callbacks.{name}": each for name, each in settings.callbacks.items()}
+        for key, node in nodes.items():
+            if node is not None:
+                _check_node(node, key, ("plan",) if key.startswith("callbacks") else ())
         build_loggers(settings)
         plan = settings.schedule.resolve(settings.batch_size, max(_ANY_SIZE, settings.batch_size))
-        instantiate(settings.lr, "lr", {"plan": lambda: plan})
+        if not is_torch_scheduler(settings.lr):  # which needs the real number of steps
+            _check_node(settings.lr, "lr", ("plan",))
+            make_curve(settings.lr, plan, settings.optimizer["lr"])
         Slicing(world_size or settings.launch.ranks, settings.micro_batch_size).check(plan.ruler)
     if settings.val_batch_size is not None:
         require_at_least("val_batch_size", settings.val_batch_size, 1)

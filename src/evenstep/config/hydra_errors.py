@@ -46,6 +46,8 @@ def _reworded(error: Exception, request: Request) -> str:
             known = [str(key) for key in parent if key not in ("hydra", "_target_")]
             known += [] if above else groups(request.folders)
             advice = nearest(str(cause.key), known, above)
+            if not known:  # an open dict, such as param_groups.lr_scale
+                return f"{found[1]} adds a key, so it needs a plus in front: +{found[1]}=..."
             return (
                 f"{found[1]} is not a key of this config.\n"
                 f"{advice} To add it, write +{found[1]}=..."

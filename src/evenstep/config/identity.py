@@ -28,6 +28,12 @@ NEUTRAL: dict[str, Any] = {
     "augment.*masks": True,
     "launch.stall_limit": None,
     "resolvers": {},
+    "optimizers": {},
+    "callbacks": {},
+    "test_at_end": False,
+    "dataset.extra_val": {},
+    "param_groups.layer_decay": None,
+    "param_groups.layers": None,
     "sampler.encoding": None,
     **{f"dataset.{under}{key}": None for key in _READER_KEYS for under in ("", "*.")},
 }
@@ -46,11 +52,13 @@ TARGET_ALIASES = {
 FREE_AT_RESUME = (
     *("launch", "loader", "logger", "checkpoint", "compile", "search", "val_batch_size"),
     *("find_unused_parameters", "dataset.download", "parent.run", "resolvers"),
+    *("test_at_end", "callbacks.samples", "callbacks.profiler", "callbacks.memory"),
     *("schedule.log_every", "schedule.checkpoint_every", "schedule.validate_every"),
 )
 # These leave the records as they are. A resume may change them, and says so.
 NOTED_AT_RESUME = (
     *("schedule.length", "dataset.root", "micro_batch_size", "best.patience"),
+    "dataset.extra_val",
     # An older run may need these to confirm its reading. The check of the data refuses another.
     *("dataset.top_level_classes", "dataset.label_type", "dataset.label_member"),
 )
@@ -58,7 +66,7 @@ NOTED_AT_RESUME = (
 EXTENDS_A_RUN = ("schedule.length", "best.patience")
 
 # A fork keeps its parent's optimizer state, and its place in an iterable, unless these change.
-DEFINES_THE_OPTIMIZER = ("optimizer._target_", "param_groups", "task._target_")
+DEFINES_THE_OPTIMIZER = ("optimizer._target_", "optimizers", "param_groups", "task._target_")
 DEFINES_THE_STREAM = ("dataset", "sampler", "seed")
 
 # A sweep's job is the same job under other values of these, unless the sweep varies them.

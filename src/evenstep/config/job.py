@@ -41,6 +41,7 @@ class Job:
     live: bool = True  # whether this job has the terminal to itself
     side_by_side: bool = False  # with other jobs, so that the engine prints only to `train.log`
     hydra: Config = field(default_factory=dict)  # Hydra's own node
+    predict: dict[str, Any] | None = None  # the options of `evenstep predict`, which trains nothing
 
     def metadata(self) -> dict[str, Any]:
         """What `run.json` keeps of it."""

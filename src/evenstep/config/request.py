@@ -89,6 +89,11 @@ def _check(overrides: list[str]) -> None:
     for key, override in zip(keys, overrides, strict=True):
         if key in _FOLDER_KEYS and "://" in override:
             refuse_url(key, override.partition("=")[2])
+        if override.startswith("~") and key.rpartition(".")[2].isdigit() and "lr_scale" not in key:
+            raise UserError(
+                f"{override} would delete from a list, which Hydra cannot.\n"
+                f"Give the whole list: '{key.rpartition('.')[0]}=[...]'"
+            )
         inner = next((each for each in keys if each.startswith(f"{key}.")), None)
         if key.startswith(_LR_SCALE) and inner:
             names = [each.removeprefix(_LR_SCALE) for each in (key, inner)]
@@ -112,10 +117,10 @@ def parse(override: str) -> Override:
         key, equals, value = override.partition("=")
         if not equals:
             raise UserError(f"{override} is not an override. Write it as KEY=VALUE.") from error
-        cause = str(error).partition("\n")[0]
+        cause, safe = str(error).partition("\n")[0], re.sub(r'([$`"])', r"\\\1", value)
         raise UserError(
             f"Hydra cannot read {override} ({cause}).\n"
-            f"If the value is text, quote it for the shell and for Hydra: \"{key}='{value}'\""
+            f"If the value is text, quote it for the shell and for Hydra: \"{key}='{safe}'\""
         ) from error
 
 

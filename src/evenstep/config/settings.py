@@ -13,6 +13,7 @@ from evenstep.errors import UserError, require_at_least, require_at_most
 from evenstep.names import is_under
 from evenstep.sources.splits import Holdout
 from evenstep.training.best import BestConfig
+from evenstep.training.optimizer_specs import OptimizerSpec, read_specs
 from evenstep.training.step_config import StepConfig
 
 Node = dict[str, Any]
@@ -24,6 +25,7 @@ class DatasetConfig(Holdout):
     train: Node
     val: Node | None = None
     test: Node | None = None
+    extra_val: dict[str, Node | None] = field(default_factory=dict)
     collate: Node | None = None
     mean: list[float] | None = None
     std: list[float] | None = None
@@ -86,6 +88,7 @@ class Settings(StepConfig):
     micro_batch_size: int | None = None
     val_batch_size: int | None = None
     deterministic: bool = False
+    test_at_end: bool = False
     dataset: DatasetConfig
     schedule: Schedule
     best: BestConfig = field(default_factory=BestConfig)
@@ -102,6 +105,12 @@ class Settings(StepConfig):
     lr: Node
     resolvers: dict[str, str] = field(default_factory=dict)
     logger: dict[str, Node | None] = field(default_factory=dict)
+    optimizers: dict[str, Node | None] = field(default_factory=dict)
+    callbacks: dict[str, Node | None] = field(default_factory=dict)
+
+    @property
+    def optimizer_specs(self) -> dict[str, OptimizerSpec]:
+        return read_specs(self.optimizer, self.optimizers)
 
 
 def read_settings(job: Job) -> Settings:

@@ -42,6 +42,9 @@ def checked_arguments(
             advice = nearest(str(name), named.keys() - set(supplied or ()), prefix)
             owner = f"an argument of {target_name}"
             owner = "a key of this config" if dataclasses.is_dataclass(target) else owner
+            if key and not dataclasses.is_dataclass(target):
+                extra = [f"'~{prefix}{each}'" for each in given if each not in named]
+                advice += f" To drop what a config file set, add {' '.join(extra)}"
             raise UserError(f"{prefix}{name} is not {owner}.\n{advice}")
         if name in named and not (value is None and named[name].default is None):
             arguments[name] = conform(value, hints.get(name, Any), prefix + name)

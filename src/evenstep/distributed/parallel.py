@@ -16,8 +16,7 @@ _NO_CONTEXT = nullcontext()
 
 
 class Parallel(Protocol):
-    # Takes a list of one micro-batch, or an empty one, and returns the summed loss and its weight.
-    forward: Callable[[list[Any]], tuple[torch.Tensor, Number]]
+    forward: Callable[..., Any]  # the module's. With an empty list it gives a loss of zero
 
     def gradient_sync(self, enabled: bool) -> AbstractContextManager[object]:
         """Around a forward and a backward pass: whether they end with the ranks' mean gradient."""
@@ -25,11 +24,9 @@ class Parallel(Protocol):
     def start_sum(self, loss: Number, weight: Number) -> Callable[[], tuple[Number, Number]]:
         """Starts to add both up over the ranks. The function that it returns waits for the sums."""
 
-    def sync_buffers(self, module: nn.Module) -> None:
-        """Gives every rank the buffers of rank 0."""
-
 
 def parallelize(module: nn.Module, ranks: Ranks, find_unused_parameters: bool) -> Parallel:
+    """For the parameters that require a gradient now."""
     if ranks.world_size == 1:
         return SingleRank(module)
     return DataParallel(module, ranks.device, find_unused_parameters)
@@ -44,9 +41,6 @@ class SingleRank(Parallel):
 
     def start_sum(self, loss: Number, weight: Number) -> Callable[[], tuple[Number, Number]]:
         return lambda: (loss, weight)
-
-    def sync_buffers(self, module: nn.Module) -> None:
-        return None
 
 
 class DataParallel(Parallel):
@@ -73,6 +67,8 @@ class DataParallel(Parallel):
 
         return wait
 
-    def sync_buffers(self, module: nn.Module) -> None:
-        for buffer in module.buffers():
-            dist.broadcast(buffer, 0)
+
+def sync_buffers(module: nn.Module, ranks: Ranks) -> None:
+    """Gives every rank the buffers of rank 0."""
+    for buffer in module.buffers() if ranks.world_size > 1 else ():
+        dist.broadcast(buffer, 0)

@@ -2,11 +2,13 @@
 
 import io
 import os
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import distributed as dist
@@ -36,14 +38,30 @@ class Ranks:
         """Every rank's value, on every rank. Values are tensors and plain containers."""
         if self.world_size == 1:
             return [value]
-        torch.save(value, buffer := io.BytesIO())
-        mine = torch.frombuffer(bytearray(buffer.getvalue()), dtype=torch.uint8)
-        sizes = self.all_reduce_max([len(mine) * (r == self.rank) for r in range(self.world_size)])
+        mine, sizes = self._serialized(value)
         values = []
         for rank, size in enumerate(sizes):
-            content = mine if rank == self.rank else torch.empty(int(size), dtype=torch.uint8)
-            dist.broadcast(content, rank, group=self.host_group)
-            values.append(load(io.BytesIO(content.numpy().tobytes())))
+            content = mine if rank == self.rank else torch.empty(size, dtype=torch.uint8)
+            if size:
+                dist.broadcast(content, rank, group=self.host_group)
+            values.append(_deserialized(content))
+        return values
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value on rank 0, and an empty list on the others."""
+        if self.world_size == 1:
+            return [value]
+        mine, sizes = self._serialized(None if self.is_rank_zero else value)
+        if not self.is_rank_zero:
+            if len(mine):
+                dist.send(mine, 0, self.host_group)
+            return []
+        values = [value]
+        for rank, size in list(enumerate(sizes))[1:]:
+            content = torch.empty(size, dtype=torch.uint8)
+            if size:
+                dist.recv(content, rank, self.host_group)
+            values.append(_deserialized(content))
         return values
 
     def broadcast(self, value: Any) -> Any:
@@ -61,19 +79,44 @@ class Ranks:
         self.all_reduce_max([0])
 
     @contextmanager
-    def share_errors(self) -> Iterator[None]:
+    def share_errors(self, crashes: bool = False) -> Iterator[None]:
         """Ends with a barrier, and then raises any rank's UserError on every rank.
 
+        With `crashes`, any other exception raises `Crashed` on every rank.
         Run no collective inside this block: a rank that has raised would never join it.
         """
-        mine = None
+        mine, news = None, None
         try:
             yield
-        except UserError as error:
-            mine = error
-        for message in self.all_gather(mine and str(mine)):
-            if message is not None:
-                raise SharedError(message) from mine
+        except Exception as error:
+            if not (crashes or isinstance(error, UserError)):
+                raise
+            mine, news = error, (isinstance(error, UserError), str(error))
+        for is_users, message in filter(None, self.all_gather(news)):
+            raise (SharedError(message) if is_users else Crashed()) from mine
+
+    def _serialized(self, value: Any) -> tuple[torch.Tensor, list[int]]:
+        """The value's bytes, and how many every rank has. None has no bytes."""
+        mine = torch.empty(0, dtype=torch.uint8)
+        if value is not None:
+            torch.save(value, buffer := io.BytesIO())
+            mine = torch.frombuffer(bytearray(buffer.getvalue()), dtype=torch.uint8)
+        sizes = self.all_reduce_max([len(mine) * (r == self.rank) for r in range(self.world_size)])
+        return mine, list(map(int, sizes))
+
+
+class Crashed(Exception):
+    """Some rank has raised. On that rank, the cause is its exception."""
+
+    def raise_on_its_rank(self, ranks: Ranks) -> NoReturn:
+        if self.__cause__ is None:
+            ranks.barrier()  # fails when that rank has reported its error and exited
+        error = self.__cause__ or self
+        raise error from error.__cause__
+
+
+def _deserialized(content: torch.Tensor) -> Any:
+    return load(io.BytesIO(content.numpy().tobytes())) if len(content) else None
 
 
 def under_torchrun() -> bool:
@@ -110,5 +153,9 @@ def join(device_kind: str, store: dist.Store | None) -> Ranks:
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
     host_group: Any = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
+    if sys.version_info < (3, 12):
+        # There, a loader worker deadlocks if it is forked just as one of gloo's threads enters
+        # Python, which they do to free a finished collective's tensors. So let them finish.
+        os.register_at_fork(before=lambda: time.sleep(0.02))
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return Ranks(rank, world_size, local_rank, local_size, device, host_group, store)

@@ -1,6 +1,7 @@
 """Makes the object that each config group names. `wiring.py` puts them together."""
 
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +13,7 @@ from evenstep.clock import Plan
 from evenstep.clock.lr import Curve
 from evenstep.config.instantiate import config_errors, instantiate, target_of
 from evenstep.config.job import FACT, Job
+from evenstep.config.lr_curve import make_curve
 from evenstep.config.settings import read_settings
 from evenstep.config.trees import Config, KeyPath, dotted, map_texts
 from evenstep.distributed.ranks import Ranks
@@ -28,7 +30,9 @@ from evenstep.sources.parts import parts_of
 from evenstep.sources.splits import Splits, choose_splits, is_iterable, length_of
 from evenstep.training import Task
 from evenstep.training.optimization import check_needs_no_closure
+from evenstep.training.optimizer_specs import OptimizerSpec, read_specs
 from evenstep.training.pipeline import Pipeline, build_pipeline, check_sampler_for_iterable
+from evenstep.training.task import checked_task
 from evenstep.training.validation import Validation
 
 
@@ -47,19 +51,26 @@ class Factory:
             loader.close()
 
     def dataset(self, split: str) -> Any:
+        """`train`, `val`, `test` or `extra_val.NAME`."""
+        config, name = self.settings.dataset, split.partition(".")[2]
         # One seed for all splits, so that a random split made inside each of them agrees.
-        seed_globals(self.settings.dataset.split_seed, "dataset", 0)
-        return instantiate(getattr(self.settings.dataset, split), f"dataset.{split}")
+        seed_globals(config.split_seed, "dataset", 0)
+        node = config.extra_val[name] if name else getattr(config, split)
+        return instantiate(node, f"dataset.{split}")
 
     @cached_property
     def splits(self) -> Splits:
-        return choose_splits(self.dataset, self.settings.dataset)
+        config = self.settings.dataset
+        splits = choose_splits(self.dataset, config)
+        for name in filter(config.extra_val.get, config.extra_val):
+            splits.add_extra(name, self.dataset(f"extra_val.{name}"))
+        return splits
 
     def plan(self, dataset_size: int | None) -> Plan:
         return self.settings.schedule.resolve(self.settings.batch_size, dataset_size)
 
     def lr_curve(self, plan: Plan) -> Curve:
-        return self._instantiate("lr", plan=lambda: plan)
+        return make_curve(self._node("lr"), plan, self.settings.optimizer["lr"])
 
     def augment(self, plan: Plan) -> Augment:
         augment = self._instantiate("augment", plan=lambda: plan)
@@ -108,16 +119,37 @@ class Factory:
         return model
 
     def task(self) -> Task:
-        return with_defaults(self._instantiate_seeded("task"), Task, "task")
+        return checked_task(self._instantiate_seeded("task"))
 
-    def optimizer(
-        self, groups: list[dict[str, Any]], node: Config | None = None
-    ) -> torch.optim.Optimizer:
-        make = instantiate({**(node or self._node("optimizer")), "_partial_": True}, "optimizer")
-        with config_errors("optimizer"):
-            optimizer = make(groups)
+    def callbacks(self, plan: Plan) -> dict[str, Any]:
+        nodes = self._node("callbacks")
+        seed_globals(self.settings.seed, "callbacks", 0, self.ranks.device)
+        made = instantiate(nodes, "callbacks", {"plan": lambda: plan})
+        return {name: each for name, each in made.items() if each is not None}
+
+    def optimizer_specs(self) -> dict[str, OptimizerSpec]:
+        return read_specs(self._node("optimizer"), self._node("optimizers"))
+
+    def optimizer(self, spec: OptimizerSpec, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        make = instantiate({**spec.node, "_partial_": True}, spec.key)
+        with config_errors(spec.key):
+            try:
+                optimizer = make(groups or [{"params": []}])  # a hook may unfreeze its parameters
+            except ValueError as error:
+                if "2D" not in str(error):
+                    raise
+                raise UserError(
+                    f"{spec.key}: {error}\nList it under `optimizers`, with params and ndim: 2. "
+                    "The main optimizer then takes the other parameters."
+                ) from error
         check_needs_no_closure(type(optimizer))
         return optimizer
+
+    def first_batch(self, dataset: Any, augment: Augment, size: int) -> Any:
+        """The first records, as validation would get them."""
+        size = min(size, length_of(dataset) or size)
+        with closing(self.loader(self._feed(dataset, augment, training=False))) as loader:
+            return next(iter(loader.batches(one_pass(size, size, 0, 1))))[1]
 
     def validation(self, dataset: Any, split: str, augment: Augment, task: Task) -> Validation:
         settings, ranks = self.settings, self.ranks

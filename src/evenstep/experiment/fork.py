@@ -6,12 +6,19 @@ from typing import Any
 
 import torch
 
+from evenstep.clock import Plateau
 from evenstep.config import identity
 from evenstep.config.saved import SavedRun
 from evenstep.errors import UserError
+from evenstep.experiment.leaks import holdout_has_moved
 from evenstep.experiment.wiring import Experiment
+from evenstep.sources.labels import classes_of
 from evenstep.training.checkpoints import Checkpoints, read_checkpoint
+from evenstep.training.optimizer_specs import read_specs
 from evenstep.training.optimizer_state import with_new_hyperparameters
+
+_OPTIMIZER_STATE = ("optimizer", "optimizer_layout", "train_weights", "added_peaks", "optimizers")
+_DEFINES_WHAT_IS_FROZEN = ("model", "task", "callbacks", "param_groups", "keep_in_eval")
 
 
 def inherit(experiment: Experiment) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
@@ -26,6 +33,15 @@ def inherit(experiment: Experiment) -> tuple[dict[str, Any], dict[str, Any], lis
     origin |= {"step": theirs["step"], "take": wanted.take}
 
     state, notes = _weights_that_fit(experiment, theirs, path)
+    if leak := holdout_has_moved(experiment.factory, theirs):
+        notes.append(f"If this is the parent's data, edited: {leak}")
+    then, now = parent.folder.read("plan").get("classes"), classes_of(experiment.splits.train)
+    if then and now and then != now and len(then) == len(now):
+        old, new = next(pair for pair in zip(then, now, strict=True) if pair[0] != pair[1])
+        notes.append(
+            f"The classes differ from the parent's, and the outputs keep their weights: that of "
+            f"{old} now stands for {new}."
+        )
     if wanted.take == "weights":
         return state | {"ema": None}, origin, [f"Starting from the weights of {path}.", *notes]
 
@@ -41,7 +57,16 @@ def inherit(experiment: Experiment) -> tuple[dict[str, Any], dict[str, Any], lis
             "Make it longer, or start at step 0 with parent.take=weights."
         )
     changed = parent.differences(experiment.factory.job)
-    state |= {"ema": theirs["ema"], "scaler": theirs["scaler"], "step": step}
+    state |= {"ema": theirs["ema"], "scaler": theirs.get("scaler", {}), "step": step}
+    state["callbacks"] = {
+        key: own
+        for key, own in theirs["callbacks"].items()
+        if not identity.touches(changed, (f"{key}._target_",))
+    }
+    if isinstance(curve := experiment.lr_curve, Plateau) and not identity.touches(
+        changed, ("best",)
+    ):
+        curve.follow(theirs["plateau"], experiment.best.mode)
     rate = experiment.lr_at(step + 1)
     notes.insert(
         0, f"Forked from {path}, at step {step:,} of this plan. The LR starts at {rate:.4g}."
@@ -49,13 +74,16 @@ def inherit(experiment: Experiment) -> tuple[dict[str, Any], dict[str, Any], lis
     if identity.touches(changed, identity.DEFINES_THE_OPTIMIZER):
         notes.append("The optimizer or its parameters differ, so its state starts afresh.")
     else:
-        state |= {name: theirs[name] for name in ("optimizer", "optimizer_layout", "train_weights")}
-        if identity.touches(changed, ("optimizer",)):
-            before, now = (
-                experiment.factory.optimizer(experiment.grouping.for_optimizer(node["lr"]), node)
-                for node in (parent.config["optimizer"], experiment.config["optimizer"])
+        state |= {name: theirs[name] for name in _OPTIMIZER_STATE if name in theirs}
+        if identity.touches(changed, ("optimizer",)) and theirs["optimizer"] is not None:
+            before, after = (
+                experiment.factory.optimizer(spec, experiment.grouping.for_optimizer(spec.lr))
+                for config in (parent.config, experiment.config)
+                for spec in read_specs(config["optimizer"], {}).values()
             )
-            state["optimizer"] = with_new_hyperparameters(theirs["optimizer"], before, now)
+            state["optimizer"] = with_new_hyperparameters(theirs["optimizer"], before, after)
+    if not identity.touches(changed, _DEFINES_WHAT_IS_FROZEN):
+        state |= {name: theirs[name] for name in ("frozen", "in_eval")}
     if not identity.touches(changed, identity.DEFINES_THE_STREAM):
         state["bookmark"] = theirs["bookmark"]
     return state, origin, notes

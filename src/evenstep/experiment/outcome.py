@@ -43,7 +43,8 @@ def train_to_outcome(
     if status == "interrupted":
         info(f"Saved and stopped at step {run.step}. To resume: {command('resume', folder)}")
     else:
-        early = " (early stopping: best.patience)" if run.step < run.plan.total_steps else ""
+        cause = "a hook called stop()" if run.stopped else "early stopping: best.patience"
+        early = f" ({cause})" if run.step < run.plan.total_steps else ""
         info(f"Finished at step {run.step}{early}.{_result(summary, folder)}")
     return Outcome(status, run.ranks.broadcast(_objective(summary)))
 
@@ -102,6 +103,7 @@ def _finish(
 
 def _result(summary: dict[str, Any], folder: RunFolder) -> str:
     lines = [f" {scores_text(summary['last'])}".rstrip()]
+    lines += filter(None, [scores_text(summary["last"], "test")])
     if (best := summary["best"]) and best["step"] != summary["step"]:
         lines.append(f"Best: {best['metric']} {best[best['metric']]:.4f}, at step {best['step']}")
     elif not best and "val/records" in summary["last"]:

@@ -5,16 +5,20 @@ from typing import Any
 from torch import nn
 
 from evenstep.attributes import find_inside
+from evenstep.clock import Plateau
 from evenstep.clock.plan import Event
+from evenstep.clock.schedulers import TorchScheduler
 from evenstep.experiment.plan_text import plan_text
 from evenstep.experiment.preflight import BATCH_NORMS
 from evenstep.experiment.record_checks import Findings
 from evenstep.experiment.wiring import Experiment
-from evenstep.interfaces import original
+from evenstep.interfaces import original, overrides
 from evenstep.sources.labels import classes_of
 from evenstep.sources.splits import is_iterable, length_of
+from evenstep.sources.unlabelled import describe_inputs
+from evenstep.training import Callback
 from evenstep.training.best import Best
-from evenstep.training.task import module_of
+from evenstep.training.task import module_of, phases_of
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 
@@ -38,6 +42,7 @@ def summarize(experiment: Experiment, findings: Findings) -> dict[str, Any]:
         "device": experiment.factory.ranks.device.type,
         "micro_batches": micro_batches,
         "dataset_size": size,
+        "has_val": splits.val is not None,
         "val_size": None if splits.val is None else length_of(splits.val),
         "classes": classes_of(splits.train),
         "sampler": settings.sampler["_target_"].rpartition(".")[2],
@@ -46,10 +51,16 @@ def summarize(experiment: Experiment, findings: Findings) -> dict[str, Any]:
         "loader": loader.description,
         "model": type(experiment.model).__name__,
         "parameters": sum(parameter.numel() for parameter in experiment.model.parameters()),
-        "best": None if splits.val is None else _best(experiment.best),
+        "trainable": sum(p.numel() for p in experiment.model.parameters() if p.requires_grad),
+        "inputs": describe_inputs(splits.train),
+        "extra_val": {name: length_of(each) for name, each in splits.extra.items()},
+        "optimizers": _optimizers(experiment),
+        "phases": list(phases_of(experiment.task)),
+        "callbacks": [name for name, node in settings.callbacks.items() if node],
+        "best": _best(experiment.best) if experiment.validations else None,
         "lr_scale": experiment.grouping.scales,
         "held_in_eval": list(experiment.modes.held),
-        "validate": None if splits.val is None else _event(plan.validation),
+        "validate": _event(plan.validation) if experiment.validations else None,
         "checkpoint": _event(plan.checkpoint, settings.schedule.checkpoint_every),
         "log": _event(plan.log),
         "warmup_steps": warmup_steps,
@@ -59,6 +70,7 @@ def summarize(experiment: Experiment, findings: Findings) -> dict[str, Any]:
             *loader.notes(),
             *_notes(experiment),
             *_module_notes(experiment),
+            *_loop_notes(experiment),
             *findings.notes,
         ],
         "warnings": _warnings(experiment, micro_batches, warmup_steps or 0) + findings.warnings,
@@ -73,6 +85,33 @@ def _event(event: Event, written: str | None = None) -> dict[str, Any]:
 
 def _best(best: Best) -> dict[str, Any]:
     return {"metric": best.metric, "mode": best.mode, "mode_is_guessed": best.mode_is_guessed}
+
+
+def _optimizers(experiment: Experiment) -> dict[str, dict[str, Any]]:
+    grouping = experiment.grouping
+    return {
+        name: {
+            "kind": spec.node["_target_"].rpartition(".")[2],
+            "lr": spec.lr,
+            "every": spec.every,
+            "parameters": sum(p.numel() for p, by in grouping.owners.items() if by == name),
+        }
+        for name, spec in grouping.specs.items()
+    }
+
+
+def _loop_notes(experiment: Experiment) -> list[str]:
+    curve, notes = experiment.lr_curve, []
+    if isinstance(curve, Plateau):
+        notes.append(
+            f"The LR depends on the scores: it drops when {experiment.best.metric} stops "
+            "improving. So schedule.validate_every may not change at a resume."
+        )
+    if isinstance(curve, TorchScheduler) and curve.event.every is not None:
+        notes.append(f"{curve.name} is stepped every {curve.event.every.text} (lr.every).")
+    if experiment.splits.validated and not experiment.validations:
+        notes.append("The task has no evaluate, so nothing is validated, and there is no best.pt.")
+    return notes
 
 
 def _module_notes(experiment: Experiment) -> list[str]:
@@ -114,7 +153,8 @@ def _warnings(experiment: Experiment, micro_batches: list[list[int]], warmup: in
             "Records are mixed or mined within a micro-batch, so the run depends on the number "
             "of ranks. Set micro_batch_size."
         )
-    if module_of(experiment.task) is None:
+    saves_itself = overrides(experiment.task, Callback, "state_dict")
+    if module_of(experiment.task) is None and not saves_itself:
         inside = find_inside(original(experiment.task), lambda each: isinstance(each, nn.Module))
         if trainable := [
             n for n, m in inside.items() if any(p.requires_grad for p in m.parameters())
@@ -125,6 +165,6 @@ def _warnings(experiment: Experiment, micro_batches: list[list[int]], warmup: in
             )
     if warmup > plan.total_steps:
         found.append("lr.warmup is longer than the run, which never reaches optimizer.lr.")
-    if settings.best.patience is not None and experiment.splits.val is None:
+    if settings.best.patience is not None and not experiment.validations:
         found.append("best.patience has no effect without validation data.")
     return found

@@ -17,12 +17,16 @@ def plan_text(plan: dict[str, Any], peak_lr: float) -> str:
 
     total, epoch = plan["total_steps"], plan["records_per_epoch"]
     data = f"{count(plan['dataset_size'])} training records"
-    data += f", {count(plan['val_size'])} for validation" if plan["validate"] else ""
+    data += f", {count(plan['val_size'])} for validation" if plan["has_val"] else ""
+    data += "".join(f", {count(size)} for val/{name}" for name, size in plan["extra_val"].items())
     data += f", {len(plan['classes']):,} classes" if plan["classes"] else ""
     scales = [
         f"{name} x{scale:g}" if scale else f"{name} frozen"
         for name, scale in plan["lr_scale"].items()
     ]
+    optimizers = plan["optimizers"]
+    has_several = list(optimizers) != ["optimizer"]
+    peak = "each optimizer's rate" if has_several else f"{peak_lr:g}"
     passes = plan["passes_by_part"] or ({"the data": plan["passes"]} if plan["passes"] else {})
     shares = dict.fromkeys(map(_share, plan["micro_batches"]))
     warmup = f", after {plan['warmup_steps']:,} warm-up step(s)" if plan["warmup_steps"] else ""
@@ -33,7 +37,11 @@ def plan_text(plan: dict[str, Any], peak_lr: float) -> str:
             [plan["sampler"], *(f"{n:,.2f} passes over {name}" for name, n in passes.items())]
         ),
         "loader": plan["loader"],
-        "model": f"{plan['model']}, {plan['parameters']:,} parameters",
+        "model": f"{plan['model']}, {plan['parameters']:,} parameters"
+        + (f", {plan['trainable']:,} trainable" if plan["trainable"] < plan["parameters"] else ""),
+        "optimizers": "; ".join(map(_optimizer, optimizers.items())) if has_several else "",
+        "phases": ", then ".join(plan["phases"]),
+        "callbacks": ", ".join(plan["callbacks"]),
         "eval mode": _some([name or "the whole model" for name in plan["held_in_eval"]]),
         "epoch": f"{epoch:,} records ({plan['schedule']}, last_batch={plan['last_batch']})"
         if epoch
@@ -41,7 +49,7 @@ def plan_text(plan: dict[str, Any], peak_lr: float) -> str:
         "length": f"{plan['length']}: {total:,} steps, {plan['total_records']:,} records",
         "batch": f"{plan['batch_size']:,} records: {' or '.join(shares)} per rank, "
         f"on {plan['world_size']} {plan['device']} rank(s)",
-        "lr": f"peaks at {peak_lr:g}{warmup}" + (f"; {_some(scales)}" if scales else ""),
+        "lr": f"peaks at {peak}{warmup}" + (f"; {_some(scales)}" if scales else ""),
         "best": _best(plan["best"]) if plan["best"] else "",
         **{name: event(plan[name]) for name in ("validate", "checkpoint", "log") if plan[name]},
     }
@@ -53,6 +61,12 @@ def plan_text(plan: dict[str, Any], peak_lr: float) -> str:
 def _some(names: list[str], most: int = 12) -> str:
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return printable(", ".join(names[:most])) + more
+
+
+def _optimizer(named: tuple[str, dict[str, Any]]) -> str:
+    name, own = named
+    every = f", every {own['every']} steps" if own["every"] > 1 else ""
+    return f"{name}: {own['kind']} at {own['lr']:g} on {own['parameters']:,} parameters{every}"
 
 
 def _best(best: dict[str, Any]) -> str:

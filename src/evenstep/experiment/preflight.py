@@ -2,12 +2,17 @@
 
 from torch import nn
 
+from evenstep.clock import Plateau
 from evenstep.errors import SharedError, UserError
 from evenstep.experiment.trial import trial_copy, trial_forward
 from evenstep.experiment.wiring import Experiment
 from evenstep.serialization import without_numpy
+from evenstep.sources.labels import classes_of
+from evenstep.sources.splits import check_same_classes
 from evenstep.training.modes import Modes
 from evenstep.training.modules import roots_of, sparse_embeddings
+from evenstep.training.optimizer_specs import check_phases
+from evenstep.training.task import can_evaluate, phases_of
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
@@ -15,6 +20,8 @@ BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 def preflight(experiment: Experiment) -> None:
     """What one process can check alone. `evenstep plan` runs it too."""
     experiment.lr_curve(1)
+    _check_optimizers(experiment)
+    _check_scoring(experiment)
     _check_modules(experiment)
     _check_batch_norm_on_one_record(experiment)
 
@@ -31,6 +38,30 @@ def check_ranks_agree(experiment: Experiment) -> None:
             "the ranks do not see the same records in the same order.\nThe dataset and the "
             "sampler must not split or seed themselves by rank: evenstep slices for them."
         )
+
+
+def _check_optimizers(experiment: Experiment) -> None:
+    grouping = experiment.grouping
+    trained = {
+        grouping.owners[p]: n[0] for p, n in reversed(grouping.names.items()) if p.requires_grad
+    }
+    check_phases(phases_of(experiment.task), grouping.specs, trained)
+
+
+def _check_scoring(experiment: Experiment) -> None:
+    if isinstance(experiment.lr_curve, Plateau):
+        if not experiment.validations:
+            raise UserError(
+                "lr=plateau follows the validation scores, and this run has none.\n"
+                "Set dataset.val_fraction=0.1, or use another lr."
+            )
+        experiment.lr_curve.follow([], experiment.best.mode)
+    if experiment.settings.test_at_end:
+        if (test := experiment.factory.dataset("test")) is None or not can_evaluate(
+            experiment.task
+        ):
+            raise UserError("test_at_end=true needs a dataset.test, and a task with evaluate.")
+        check_same_classes("dataset.test", test, classes_of(experiment.splits.train))
 
 
 def _check_modules(experiment: Experiment) -> None:

@@ -4,12 +4,13 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from evenstep.clock import Plateau
 from evenstep.config import identity
 from evenstep.config.job import Job
 from evenstep.config.saved import SavedRun
 from evenstep.errors import UserError
 from evenstep.experiment.wiring import Experiment
-from evenstep.sources.contents import Contents
+from evenstep.sources.contents import Contents, changes
 from evenstep.storage import DamagedFile
 from evenstep.tracking.metrics_file import last_step
 from evenstep.tracking.run_folder import RunFolder, command
@@ -84,11 +85,18 @@ def check_checkpoint(
     """Refuses a checkpoint that the run cannot resume from. Returns notes on a new length."""
     step, total = state["step"], experiment.plan.total_steps
     then, now = state["stream"] | state["data"], experiment.pipeline.fingerprint | data
-    if changed := {key: (old, now.get(key)) for key, old in then.items() if old != now.get(key)}:
+    if changed := changes(then, now):
         raise UserError(
             f"the data or the sampler has changed since {folder.path} was saved:\n"
             f"{_listed(changed)}\nPut it back, or branch off: {command('fork', folder)}"
         )
+    if isinstance(experiment.lr_curve, Plateau):
+        every = folder.read_config()["schedule"]["validate_every"]
+        if every != experiment.config["schedule"]["validate_every"]:
+            raise UserError(
+                f"lr=plateau counts validations, so schedule.validate_every must stay {every}.\n"
+                f"To change it, branch off: {command('fork', folder)} schedule.validate_every=..."
+            )
     before = _saved_plan(folder).get("total_steps", total)
     if total == before:
         return []

@@ -9,12 +9,12 @@ from torch.nn.parameter import is_lazy
 
 from evenstep.errors import UserError
 from evenstep.experiment.factory import Factory
-from evenstep.interfaces import original, with_defaults
+from evenstep.interfaces import original
 from evenstep.rng import seed_globals
 from evenstep.samplers.stream import MicroBatch
 from evenstep.training.modules import deep_copy, named_modules, roots_of
 from evenstep.training.pipeline import Pipeline
-from evenstep.training.task import Task, TaskForward, module_of
+from evenstep.training.task import Task, TaskForward, checked_task, module_of
 
 
 def first_records(pipeline: Pipeline, count: int | None = None) -> MicroBatch:
@@ -25,18 +25,26 @@ def first_records(pipeline: Pipeline, count: int | None = None) -> MicroBatch:
 
 def trial_copy(model: nn.Module, task: Task, purpose: str) -> TaskForward:
     model, own = deep_copy((model, original(task)), purpose)
-    return TaskForward(model, with_defaults(own, Task, "task"), False)
+    return TaskForward(model, checked_task(own), False)
+
+
+def trial_losses(forward: TaskForward, factory: Factory, batch: Any) -> dict[str | None, float]:
+    """By phase."""
+    device, losses = factory.ranks.device, {}
+    with torch.no_grad(), factory.settings.autocast(device):
+        for phase in forward.to(device).phases or [None]:
+            seed_globals(factory.settings.seed, "trial", 0, device)
+            losses[phase] = float(forward([batch], phase)[0])
+    return losses
 
 
 def trial_forward(
     forward: TaskForward, factory: Factory, pipeline: Pipeline, count: int | None
 ) -> None:
-    loader, device = factory.loader(pipeline.feed), factory.ranks.device
+    loader = factory.loader(pipeline.feed)
     ((_, batch),) = loader.batches([first_records(pipeline, count)])
     loader.close()
-    seed_globals(factory.settings.seed, "trial", 0, device)
-    with torch.no_grad(), factory.settings.autocast(device):
-        forward.to(device)([batch])
+    trial_losses(forward, factory, batch)
 
 
 def initialize_lazy_modules(

@@ -1,6 +1,7 @@
 """The whole wiring of a run, in order. Start reading here."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from torch import nn
@@ -10,7 +11,10 @@ from evenstep.clock.lr import Curve
 from evenstep.config.settings import Settings
 from evenstep.config.trees import Config
 from evenstep.experiment.factory import Factory
+from evenstep.experiment.trained import score_test_split
 from evenstep.experiment.trial import initialize_lazy_modules
+from evenstep.interfaces import original
+from evenstep.sources.labels import classes_of
 from evenstep.sources.splits import Splits, length_of
 from evenstep.tracking.console import Console
 from evenstep.tracking.tracker import Tracker
@@ -18,21 +22,24 @@ from evenstep.training import Task
 from evenstep.training.batches import Batches
 from evenstep.training.best import Best
 from evenstep.training.checkpoints import Checkpoints
+from evenstep.training.context import Context, Data
+from evenstep.training.hooks import Hooks
 from evenstep.training.learner import Learner
 from evenstep.training.modes import Modes
 from evenstep.training.modules import roots_of
+from evenstep.training.optimization import Optimization
 from evenstep.training.param_groups import Grouping
 from evenstep.training.pipeline import Pipeline
 from evenstep.training.run import Run
 from evenstep.training.stopping import Stop
-from evenstep.training.task import module_of
+from evenstep.training.task import can_evaluate, module_of
 from evenstep.training.validation import Validation
 from evenstep.training.watchdog import Watchdog
 
 
 def build_experiment(factory: Factory) -> "Experiment":
     """Everything that the config describes. It runs no collective, so `plan` can call it alone."""
-    splits = factory.splits
+    settings, splits = factory.settings, factory.splits
     plan = factory.plan(length_of(splits.train))
     lr_curve = factory.lr_curve(plan)
     augment = factory.augment(plan)
@@ -41,16 +48,12 @@ def build_experiment(factory: Factory) -> "Experiment":
     task = factory.task()
     initialize_lazy_modules(model, task, factory, pipeline)
     roots = roots_of(model, module_of(task))
-    grouping = Grouping(factory.settings.param_groups, roots)
-    modes = Modes(roots, factory.settings.keep_in_eval)
-    validation = None
-    if splits.val is not None:
-        validation = factory.validation(splits.val, "val", augment, task)
-    best = Best(factory.settings.best, task, plan)
-    config = factory.with_facts(factory.job.config)
+    grouping = Grouping(settings.param_groups, roots, factory.optimizer_specs())
+    modes = Modes(roots, settings.keep_in_eval)
+    validated = splits.validated if can_evaluate(task) else {}
     return Experiment(
         factory,
-        config,
+        factory.with_facts(factory.job.config),
         splits,
         plan,
         lr_curve,
@@ -59,35 +62,49 @@ def build_experiment(factory: Factory) -> "Experiment":
         task,
         grouping,
         modes,
-        validation,
-        best,
+        [factory.validation(each, name, augment, task) for name, each in validated.items()],
+        Best(settings.best, task, plan),
+        Hooks(original(task), factory.callbacks(plan), settings.seed, factory.ranks.device),
     )
 
 
 def build_run(experiment: "Experiment", console: Console, watchdog: Watchdog) -> Run:
     """Adds what training needs. Every rank must call it together, since it sets up DDP."""
     factory, settings, plan = experiment.factory, experiment.settings, experiment.plan
-    ranks = factory.ranks
+    ranks, splits, pipeline = factory.ranks, experiment.splits, experiment.pipeline
+    learner, tracker = build_learner(experiment), Tracker(plan, console)
+    folder, augment = Path(factory.job.folder), pipeline.feed.augment
+    shown = next(iter(splits.validated.values()), splits.train)
+    data = Data(classes_of(splits.train), augment, lambda: factory.first_batch(shown, augment, 16))
     return Run(
         ranks,
         plan,
-        experiment.lr_curve,
-        build_learner(experiment),
-        Batches(experiment.pipeline.stream, experiment.pipeline.loader, ranks.device),
-        experiment.validation,
+        learner,
+        Batches(pipeline.stream, pipeline.loader, ranks.device),
+        experiment.validations,
         experiment.best,
-        Checkpoints(Path(factory.job.folder), settings.checkpoint.keep),
-        Tracker(plan, console),
+        Checkpoints(folder, settings.checkpoint.keep),
+        tracker,
         Stop(ranks, factory.job.deadline, plan.checkpoint_seconds),
         watchdog,
-        experiment.pipeline.fingerprint,
+        experiment.hooks,
+        Context(plan, learner, tracker, folder, data),
+        pipeline.fingerprint,
+        partial(score_test_split, factory) if settings.test_at_end else None,
     )
 
 
 def build_learner(experiment: "Experiment") -> Learner:
-    factory, settings = experiment.factory, experiment.settings
-    parts = experiment.model, experiment.task, experiment.grouping, experiment.modes
-    return Learner(*parts, factory.optimizer, settings.optimizer["lr"], settings, factory.ranks)
+    factory, grouping, modes = experiment.factory, experiment.grouping, experiment.modes
+    for root in modes.roots.values():
+        root.to(factory.ranks.device)
+    modes.train()
+    optimizations = {}
+    for name, spec in grouping.specs.items():
+        groups = grouping.for_optimizer(spec.lr, name)
+        optimizations[name] = Optimization(name, factory.optimizer(spec, groups), grouping, spec.lr)
+    parts = experiment.task, modes, grouping, optimizations, experiment.lr_curve
+    return Learner(*parts, factory.settings, factory.ranks)
 
 
 @dataclass(frozen=True)
@@ -102,8 +119,9 @@ class Experiment:
     task: Task
     grouping: Grouping
     modes: Modes
-    validation: Validation | None
+    validations: list[Validation]
     best: Best
+    hooks: Hooks
 
     @property
     def settings(self) -> Settings:

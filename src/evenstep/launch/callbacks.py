@@ -6,13 +6,14 @@ from contextlib import contextmanager
 from evenstep.config.hydra_runtime import Callbacks
 from evenstep.config.instantiate import config_errors
 from evenstep.config.job import Job, Outcome
+from evenstep.tracking.output import RunLog, showing_logs
 
 
 def with_job_callbacks(job: Job, work: Callable[[], Outcome]) -> Outcome:
     if not job.hydra.get("callbacks"):
         return work()
     is_alone = job.hydra["mode"] != "MULTIRUN"
-    with job.in_workdir():
+    with _in_hydra_app(job):
         callbacks = _callbacks(job)
         if is_alone:
             callbacks.start("run")
@@ -23,7 +24,7 @@ def with_job_callbacks(job: Job, work: Callable[[], Outcome]) -> Outcome:
         return outcome
     finally:
         error = "the run was interrupted" if outcome.status == "interrupted" else outcome.error
-        with job.in_workdir():
+        with _in_hydra_app(job):
             callbacks.end(
                 "job", job_return=(result := callbacks.job_return(outcome.objective, error))
             )
@@ -36,11 +37,17 @@ def sweep_callbacks(sample: Job) -> Iterator[None]:
     if not sample.hydra.get("callbacks"):
         yield
         return
-    with sample.in_workdir():
+    with _in_hydra_app(sample):
         (callbacks := _callbacks(sample)).start("multirun")
     yield
-    with sample.in_workdir():
+    with _in_hydra_app(sample):
         callbacks.end("multirun")
+
+
+@contextmanager
+def _in_hydra_app(job: Job) -> Iterator[None]:
+    with job.in_workdir(), showing_logs(RunLog(), job.hydra["verbose"]):
+        yield
 
 
 def _callbacks(job: Job) -> Callbacks:

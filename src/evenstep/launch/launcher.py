@@ -20,7 +20,7 @@ from evenstep.config.job import Job, Outcome
 from evenstep.config.settings import LaunchConfig, read_settings
 from evenstep.distributed.ranks import join, pick_device
 from evenstep.environment import environment
-from evenstep.experiment.attempt import run_attempt
+from evenstep.experiment.work import do_job
 from evenstep.launch.callbacks import with_job_callbacks
 from evenstep.launch.failures import report
 from evenstep.loaders.feed import usable_cores
@@ -55,7 +55,7 @@ def _run(job: Job) -> Outcome:
     if threads := job.env.get("OMP_NUM_THREADS"):  # torch read the variable when it was imported
         torch.set_num_threads(int(threads))
     with handling(STOP_SIGNALS, _stop_early):
-        return run_attempt(job, join(launch.device, None), _exit_hung)
+        return do_job(job, join(launch.device, None), _exit_hung)
 
 
 def _exit_hung(error: Exception) -> None:

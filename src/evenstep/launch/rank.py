@@ -47,7 +47,7 @@ def run_rank(make_job: Callable[[], "Job"], exchange: Path | None = None) -> "Ou
 
     from evenstep.config.job import Outcome
     from evenstep.distributed.ranks import join, torchrun_store
-    from evenstep.experiment.attempt import run_attempt
+    from evenstep.experiment.work import do_job
     from evenstep.launch.callbacks import with_job_callbacks
 
     shared_store = torchrun_store()
@@ -60,7 +60,7 @@ def run_rank(make_job: Callable[[], "Job"], exchange: Path | None = None) -> "Ou
 
     def attempt() -> Outcome:
         try:
-            return run_attempt(job, ranks, failure.exit_hung)
+            return do_job(job, ranks, failure.exit_hung)
         except SharedError as error:
             return Outcome("failed", error=report(error) if ranks.is_rank_zero else str(error))
 

@@ -156,8 +156,8 @@ class Feed:
                 raise
             raise UserError(
                 f"the dataset's items cannot be stacked into a batch: {error}\n"
-                "For images pick an augment (crop_flip, or imagenet if they differ in size); "
-                "for anything else set dataset.collate."
+                "For images pick an augment (crop_flip; imagenet if they differ in size; "
+                "transforms if they have masks); for anything else set dataset.collate."
             ) from error
 
 

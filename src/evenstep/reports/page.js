@@ -135,6 +135,20 @@ function table([headings, rows], withLegend) {
   return make("div", { class: "wide" }, make("table", {}, head, ...body));
 }
 
+function logged({ name, kind, steps, logged }) {
+  const [view, caption] = [make("div"), make("span")];
+  const last = steps.length - 1;
+  const slider = make("input", { type: "range", max: last, value: last, "aria-label": `step of ${name}` });
+  slider.oninput = () => {
+    const [step, content] = steps[slider.value];
+    caption.textContent = ` step ${format(step)}` + (logged > steps.length ? ` (media/ has all ${logged})` : "");
+    if (kind === "image") view.replaceChildren(make("img", { src: `data:image/png;base64,${content}`, alt: name }));
+    else view.replaceChildren(kind === "text" ? make("pre", {}, content) : table([content[0] ?? [], content.slice(1)]));
+  };
+  slider.oninput();
+  return make("figure", { class: "media" }, make("h3", {}, name), make("p", {}, last ? slider : "", caption), view);
+}
+
 const charts = make("div", { id: "charts" });
 const note = make("span");
 const buttons = AXES.map((name, n) => {
@@ -153,7 +167,8 @@ document.body.append(...data.failures.map((text) => make("p", { class: "failure"
 if (data.repeats) section(`${data.metric} over seeds and folds`, table(data.repeats, false));
 section("Curves", make("div", { id: "axes" }, "Against", ...buttons, note), charts);
 if (data.details) {
-  const { plan, picture, config } = data.details;
+  const { plan, picture, config, media } = data.details;
+  if (media.length) section("Images, texts and tables", ...media.map(logged));
   const src = `data:image/png;base64,${picture}`;
   if (picture) section("The first batch, as augmented", make("img", { src, alt: "training images" }));
   section("Plan", make("pre", {}, plan.replace(/^Plan\n/, "")));

@@ -1,11 +1,10 @@
 """Tables for the terminal and for spreadsheets, in which users' text stays text."""
 
-import csv
-import io
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from evenstep.errors import UserError
+from evenstep.spreadsheets import csv_text
 from evenstep.storage import write_text
 
 
@@ -27,11 +26,8 @@ def printable(text: str) -> str:
 
 
 def write_csv(path: Path, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    writer = csv.writer(text := io.StringIO())
-    writer.writerow(map(_defused, headings))
-    writer.writerows(map(_defused, row) for row in rows)
     try:
-        write_text(path, text.getvalue())
+        write_text(path, csv_text(headings, rows))
     except OSError as error:
         raise UserError(f"{path} cannot be written: {error.strerror}.") from error
 
@@ -40,9 +36,3 @@ def _cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.4f}"
     return "" if value is None else printable(str(value))
-
-
-def _defused(value: object) -> object:
-    """A spreadsheet would run a cell that starts like a formula."""
-    starts_a_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if starts_a_formula else value

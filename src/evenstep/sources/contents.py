@@ -36,7 +36,19 @@ def contents_of_splits(splits: Splits) -> Contents:
         found["validation labels"] = digest([targets_of(splits.val), classes_of(splits.val)])
         if unwrapped(splits.val)[0] is not unwrapped(splits.train)[0]:
             found |= {f"validation {name}": each for name, each in contents_of(splits.val).items()}
+    for name, extra in splits.extra.items():
+        own = {"size": length_of(extra), **contents_of(extra)}
+        found |= {f"extra_val.{name} {key}": value for key, value in own.items()}
     return found
+
+
+def changes(then: Contents, now: Contents) -> dict[str, tuple[Any, Any]]:
+    """What differs of what was recorded. An extra validation set may have been dropped."""
+    return {
+        key: (old, now.get(key))
+        for key, old in then.items()
+        if old != now.get(key) and (key in now or not key.startswith("extra_val."))
+    }
 
 
 def contents_of(dataset: Any) -> Contents:

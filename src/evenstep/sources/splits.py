@@ -9,7 +9,9 @@ from torch.utils.data import IterableDataset, Subset
 
 from evenstep.errors import UserError, require_at_least
 from evenstep.rng import Ints, derive, root_key
-from evenstep.sources.labels import targets_of
+from evenstep.sources.labels import classes_of, targets_of
+
+_NO_VALIDATION = "There is no validation data, so no best.pt. dataset.val_fraction=0.1 carves some."
 
 
 @dataclass
@@ -18,6 +20,20 @@ class Splits:
     val: Any = None
     validates_on_test: bool = False
     notes: list[str] = field(default_factory=list)
+    extra: dict[str, Any] = field(default_factory=dict)  # more validation sets, by name
+
+    @property
+    def validated(self) -> dict[str, Any]:
+        """By what their metrics' names start with."""
+        main = {} if self.val is None else {"val": self.val}
+        return main | {f"val/{name}": each for name, each in self.extra.items()}
+
+    def add_extra(self, name: str, dataset: Any) -> None:
+        if name == "ema":
+            raise UserError("dataset.extra_val.ema would share its metrics' names. Rename it.")
+        self.extra[name] = checked(f"extra_val.{name}", dataset)
+        check_same_classes(f"dataset.extra_val.{name}", dataset, classes_of(self.train))
+        self.notes = [note for note in self.notes if note != _NO_VALIDATION] + notes_of(dataset)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +99,11 @@ def choose_splits(load: Callable[[str], Any], holdout: Holdout) -> Splits:
     if holdout.val_fraction or holdout.folds:
         kept, held_out = holdout.carve(train)
         splits.train, splits.val = Subset(train, kept), Subset(train, held_out)  # type: ignore[arg-type]
-        how = "stratified by class" if targets_of(train) is not None else "at random: no targets"
+        how = (
+            "stratified by class"
+            if targets_of(train) is not None
+            else "at random: it has no class for each record"
+        )
         splits.notes.append(f"Validation is {len(held_out):,} records of dataset.train ({how}).")
     elif (val := load("val")) is not None:
         splits.val = checked("val", val)
@@ -93,9 +113,7 @@ def choose_splits(load: Callable[[str], Any], holdout: Holdout) -> Splits:
             "Validation uses the test split. To keep it unseen, set dataset.val_fraction=0.1."
         )
     else:
-        splits.notes.append(
-            "There is no validation data, so no best.pt. dataset.val_fraction=0.1 carves some."
-        )
+        splits.notes.append(_NO_VALIDATION)
     splits.notes += notes_of(splits.val)
     return splits
 
@@ -135,6 +153,14 @@ def checked(split: str, dataset: Any) -> Any:
     if length_of(dataset) == 0:
         raise UserError(f"dataset.{split} is empty. Check its path and arguments.")
     return dataset
+
+
+def check_same_classes(key: str, dataset: Any, trained_on: list[str] | None) -> None:
+    if trained_on and (classes_of(dataset) or trained_on) != trained_on:
+        raise UserError(
+            f"{key}'s classes are not those that the run was trained on, so its labels would mean "
+            "other things.\nPoint dataset.root, or the set's own root, at data with those classes."
+        )
 
 
 def notes_of(dataset: Any) -> list[str]:

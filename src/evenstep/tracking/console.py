@@ -18,7 +18,7 @@ def scores_text(row: Row, split: str = "val") -> str:
     return ", ".join(
         f"{name} {'nan' if value is None else format(value, '.4f')}"
         for name, value in row.items()
-        if name.startswith(f"{split}/") and name != f"{split}/records"
+        if name.startswith(f"{split}/") and not name.endswith("/records")
     )
 
 
@@ -73,7 +73,8 @@ class Console:
         self._bar.set_postfix_str(self._progress(step))
 
     def show(self, row: Row) -> None:
-        self._loss = row.get("train/loss", self._loss)
+        losses = (v for k, v in row.items() if k.startswith("train/") and k.endswith("/loss"))
+        self._loss = next(losses, self._loss)  # with phases, the first one's
         if self.log is not None and (scores := scores_text(row)):
             self._line(row["step"], f" | {scores}")
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from evenstep.tracking.media import Media
 from evenstep.tracking.metrics_file import Row
 from evenstep.tracking.run_folder import RunFolder
 
@@ -52,6 +53,10 @@ class Logger(Protocol):
     @abstractmethod
     def log(self, row: Row) -> None:
         """One row of `metrics.jsonl`."""
+
+    def log_media(self, media: Media) -> None:
+        """A logged image, text or table, once its file is written."""
+        return None
 
     def finish(self, summary: dict[str, Any]) -> None:
         """With the content of `summary.json`, when the run finishes, stops or fails."""

@@ -49,6 +49,13 @@ class MetricsFile:
         while line:  # on a disk that is nearly full, only a second write raises
             line = line[self.file.write(line) :]
 
+    def extend(self, row: Row) -> None:
+        """Adds to the last row, which is of the same step."""
+        self.file.seek(start := self._length_until(row["step"] - 1))
+        earlier = _parse(self.file.read()) or {}
+        self.file.truncate(start)
+        self.append(earlier | row)
+
     def sync(self) -> None:
         os.fsync(self.file.fileno())
 

@@ -1,4 +1,4 @@
-"""Draws a batch of images as the model gets them."""
+"""Turns tensors into pictures, and pictures into a grid."""
 
 import io
 import math
@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFont
 
@@ -27,14 +28,41 @@ def as_pictures(batch: Any, augment: Augment, most: int = MOST_IMAGES) -> list[I
         return []
     if not (isinstance(images, torch.Tensor) and images.ndim == 4 and images.shape[1] in (1, 3)):
         return []
-    images = augment.denormalize(images[:most].detach().float()).nan_to_num(0, 0, 0).cpu()
+    return _pictures(augment.denormalize(images[:most].detach().float()))
+
+
+def as_image(value: Any, name: str) -> Image.Image:
+    """One image as it is, and several as a grid. Floats outside 0 to 1 are stretched to fit."""
+    if isinstance(value, Image.Image):
+        return value if value.mode in ("L", "RGB", "RGBA", "P") else value.convert("RGB")
+    if isinstance(value, list | tuple):
+        return grid([as_image(each, name) for each in value], [])
+    images = torch.from_numpy(value.copy()) if isinstance(value, np.ndarray) else value
+    if isinstance(images, torch.Tensor) and images.ndim in (2, 3, 4) and images.numel():
+        is_one = images.ndim < 4
+        images = images.detach()[(None,) * (4 - images.ndim)]
+        if images.shape[1] not in (1, 3, 4) or (isinstance(value, np.ndarray) and value.ndim > 2):
+            images = images.movedim(-1, 1) if images.shape[-1] in (1, 3, 4) else images
+        if images.shape[1] in (1, 3, 4):
+            images = images[:MOST_IMAGES, :3]
+            pictures = _pictures(images / 255 if images.dtype == torch.uint8 else images.float())
+            return pictures[0] if is_one else grid(pictures, [])
+    shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
+    raise UserError(
+        f"the image {name} is a {type(value).__name__}{shape}.\nGive a PIL image, a figure, or a "
+        "tensor or array of HW, CHW or NCHW, with 1 or 3 channels."
+    )
+
+
+def _pictures(images: torch.Tensor) -> list[Image.Image]:
+    images = images.nan_to_num(0, 0, 0).cpu()
     if images.min() < -0.01 or images.max() > 1.01:
         images = (images - images.min()) / (images.max() - images.min()).clamp(min=1e-9)
     pixels = (images.clamp(0, 1) * 255).round().byte().expand(-1, 3, -1, -1).permute(0, 2, 3, 1)
     return [Image.fromarray(image.contiguous().numpy()) for image in pixels]
 
 
-def draw_grid(pictures: list[Image.Image], captions: list[str], path: Path) -> None:
+def grid(pictures: list[Image.Image], captions: list[str]) -> Image.Image:
     pictures = pictures[:MOST_IMAGES]
     columns = min(len(pictures), max(8, math.isqrt(len(pictures))))
     width, height = _SIDE + _GAP, _SIDE + _GAP + (_CAPTION if captions else 0)
@@ -52,7 +80,11 @@ def draw_grid(pictures: list[Image.Image], captions: list[str], path: Path) -> N
                 (0, 1), captions[number], "black", ImageFont.load_default(11)
             )
             sheet.paste(strip, (left, top + _SIDE))
-    sheet.save(content := io.BytesIO(), "PNG", compress_level=3)
+    return sheet
+
+
+def draw_grid(pictures: list[Image.Image], captions: list[str], path: Path) -> None:
+    grid(pictures, captions).save(content := io.BytesIO(), "PNG", compress_level=3)
     with replacing(path) as file:
         file.write(content.getvalue())
 

@@ -32,6 +32,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.log = path / "train.log"
         self.picture = path / "batch.png"
+        self.media = path / "media"
         self._lock: int | None = None  # its descriptor, while this process holds it
 
     def __str__(self) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 from evenstep.clock.plan import Plan
 from evenstep.tracking.console import Console
 from evenstep.tracking.logger import Logger, RunInfo
+from evenstep.tracking.media import Kind, Media, find_media, write_media
 from evenstep.tracking.metrics_file import MetricsFile, Row, finite
 from evenstep.tracking.run_folder import RunFolder, Status
 from evenstep.tracking.throughput import Throughput
@@ -18,6 +19,7 @@ class Tracker:
         self.plan, self.console, self.throughput = plan, console, Throughput(plan.ruler)
         self.advance = console.advance
         self.last: Row = {}  # the latest value of each metric
+        self.pending: dict[str, float] = {}  # what hooks have logged for this step's row
         self.has_checkpoint = False
         self._folder: RunFolder | None = None
         self._loggers: dict[str, Logger] = {}
@@ -25,21 +27,34 @@ class Tracker:
     def start(self, run: RunInfo, loggers: dict[str, Logger], resumed: bool) -> None:
         self._folder, self._loggers = run.folder, dict(loggers)
         self._metrics = MetricsFile(run.folder.metrics, run.step if resumed else None)
+        for _, _, step, path in find_media(run.folder.media):
+            if step > run.step:  # of an attempt that got further than its checkpoint
+                path.unlink()
         self._each_logger(lambda logger: logger.start(run))
         self.console.start(self.plan, run.step)
         self.throughput.start(run.step)
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
+        """Writes a row if there is anything in it. A step that has one already gets it extended."""
+        if not (metrics or self.pending):
+            return
+        metrics, self.pending = metrics | self.pending, {}
         if self._folder is None:
             return
         row = finite(
             {**self._clock(step), "perf/seconds": round(self.throughput.seconds, 3), **metrics}
         )
-        self.last.update(row)
         with self._folder.writing():
-            self._metrics.append(row)
+            (self._metrics.extend if self.last.get("step") == step else self._metrics.append)(row)
+        self.last.update(row)
         self.console.show(row)
         self._each_logger(lambda logger: logger.log(row))
+
+    def log_media(self, step: int, kind: Kind, name: str, content: Any) -> None:
+        if self._folder is not None:
+            with self._folder.writing():
+                path = write_media(self._folder.media, step, kind, name, content)
+            self._each_logger(lambda to: to.log_media(Media(kind, name, path, self._clock(step))))
 
     def flush(self, step: int, best: Row | None) -> None:
         """Called before a checkpoint, whose rows must then be on the disk."""
@@ -68,10 +83,11 @@ class Tracker:
             self._each_logger(lambda logger: logger.finish(summary))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"last": self.last, "seconds": self.throughput.seconds}
+        return {"last": self.last, "seconds": self.throughput.seconds, "pending": self.pending}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.last, self.throughput.seconds_before = dict(state["last"]), state["seconds"]
+        self.pending = dict(state.get("pending", {}))
 
     def _clock(self, step: int) -> Row:
         ruler = self.plan.ruler

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from evenstep.errors import UserError, require_at_least
 from evenstep.tracking.logger import Logger, RunInfo
+from evenstep.tracking.media import Media
 from evenstep.tracking.metrics_file import Row
 
 
@@ -85,6 +86,9 @@ class Wandb(Logger):
 
     def log(self, row: Row) -> None:
         self._outbox.put({"row": row})
+
+    def log_media(self, media: Media) -> None:
+        self._outbox.put({"row": media.clock, "media": [media.kind, media.name, str(media.path)]})
 
     def finish(self, summary: dict[str, Any]) -> None:
         self._outbox.put({"summary": summary})

@@ -1,5 +1,7 @@
 """The process that talks to wandb. It reads JSON lines: the run, its rows, and its summary."""
 
+import csv
+import html
 import json
 import os
 import queue
@@ -39,9 +41,13 @@ def main() -> None:
             sent = _log(run, row)
 
     summary: dict[str, Any] = {"status": "failed"}  # unless the run sends its own
+    sent_before = sent
     for message in messages:
-        if "row" in message and message["row"]["step"] > sent:
-            sent = _log(run, message["row"])
+        if "row" in message and message["row"]["step"] > sent_before:
+            if "media" in message:
+                _log(run, message["row"] | _media(*message["media"]))
+            else:
+                sent = _log(run, message["row"])
         summary = message.get("summary", summary)
     best = {f"best/{name}": value for name, value in (summary.get("best") or {}).items()}
     run.summary.update({"status": summary["status"], **best})
@@ -103,6 +109,18 @@ def _open_run(start: dict[str, Any]) -> Any:
 def _log(run: Any, row: Row) -> int:
     run.log({name: value for name, value in row.items() if value is not None})
     return row["step"]
+
+
+def _media(kind: str, name: str, path: str) -> dict[str, Any]:
+    import wandb
+
+    if kind == "image":
+        return {name: wandb.Image(path)}
+    with Path(path).open(encoding="utf-8", newline="") as file:
+        if kind == "text":
+            return {name: wandb.Html(f"<pre>{html.escape(file.read())}</pre>")}
+        columns, *rows = csv.reader(file)
+    return {name: wandb.Table(list(columns), rows)}
 
 
 def _info(text: str) -> None:

@@ -11,6 +11,7 @@ first keeps fp16 gradients in range.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from evenstep.distributed.ranks import Ranks
 from evenstep.loaders.base import Loaded
 from evenstep.rng import seed_globals
 from evenstep.training.step_config import HALF_TYPES, StepConfig
+from evenstep.training.task import MAIN, Sums
 
 
 @dataclass(frozen=True)
@@ -29,38 +31,58 @@ class Accumulator:
     scaler: torch.amp.GradScaler
     config: StepConfig
     ranks: Ranks
+    phase: str | None
 
     def backward(
         self, micro_batches: Iterator[Loaded], count: int, records: int
-    ) -> tuple[Number, Number]:
-        """Runs this rank's `count` micro-batches, and returns L and W over all ranks."""
+    ) -> tuple[Number, Number, list[Sums]]:
+        """Runs this rank's `count` micro-batches.
+
+        Returns L and W over all ranks, and the other sums of this rank's micro-batches.
+        """
         device, scale = self.ranks.device, self.ranks.world_size / records
+        purpose = forward_purpose(self.phase)
         loss_sum: Any = None
-        weight_sum: Number = 0
+        weight_sum: Any = None
+        all_sums = []
         # A rank without a micro-batch still takes one empty pass, since the others wait for it.
         for remaining in range(max(count, 1), 0, -1):
             batches = []
             if count:
                 micro_batch, batch = next(micro_batches)
-                seed_globals(self.config.seed, "forward", micro_batch.positions.start, device)
+                seed_globals(self.config.seed, purpose, micro_batch.positions.start, device)
                 batches = [batch]
             with self.parallel.gradient_sync(remaining == 1):
                 with self.config.autocast(device):
-                    loss, weight = self.parallel.forward(batches)
+                    loss, weight, sums = self.parallel.forward(batches, self.phase)
                 if loss.dtype in HALF_TYPES.values():
                     loss = loss.float()
-                loss_sum = loss.detach() if loss_sum is None else loss_sum + loss.detach()
-                weight_sum = weight_sum + weight
+                if loss_sum is None:
+                    loss_sum, weight_sum = loss.detach(), weight
+                else:
+                    loss_sum, weight_sum = loss_sum + loss.detach(), weight_sum + weight
+                if sums:
+                    all_sums.append(sums)
                 if remaining == 1:  # the all-reduce overlaps the backward pass
                     wait_for_sums = self.parallel.start_sum(loss_sum, weight_sum)
-                self.scaler.scale(loss).backward(torch.full_like(loss, scale))
-        return wait_for_sums()
+                self.scaler.scale(loss).backward(constant(scale, loss.dtype, loss.device))
+        return *wait_for_sums(), all_sums
+
+
+def forward_purpose(phase: str | None) -> str:
+    """Each phase draws its own random numbers."""
+    return "forward" if phase in (None, MAIN) else f"forward {phase}"
+
+
+@lru_cache(maxsize=16)
+def constant(value: float, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.full((), value, dtype=dtype, device=device)
 
 
 def correct_for_weight(parameters: list[nn.Parameter], weight: Number, records: int) -> None:
     """Turns the gradient of L / B into that of L / W."""
-    on_device = isinstance(weight, torch.Tensor) and not weight.is_cpu  # comparing it would wait
-    if on_device or weight != records:
+    on_device = isinstance(weight, torch.Tensor) and not weight.is_cpu  # reading it would wait
+    if on_device or float(weight) != records:
         weight = torch.as_tensor(weight)
         correction = torch.where(weight > 0, records / weight, 0.0)
         for parameter in parameters:

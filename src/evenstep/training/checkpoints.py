@@ -24,6 +24,14 @@ _ADDED_IN_2: dict[str, Any] = {
     "train_weights": None,
     "overflow": None,
     "data": {},
+    "added_peaks": [0, []],
+    "optimizers": {},
+    "phases": {},
+    "frozen": None,
+    "in_eval": None,
+    "callbacks": {},
+    "stopped": False,
+    "plateau": [],
 }
 
 

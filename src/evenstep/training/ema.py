@@ -22,14 +22,16 @@ class EMA:
             if each.is_floating_point() or each.is_complex()
         }
         self._average: Any = get_ema_multi_avg_fn(decay)
+        self._shared: nn.Module | None = None
 
     @torch.no_grad()
     def update(self) -> None:
         current = [_at_least_fp32(each) for each in self._averages]
         self._average(list(self._averages.values()), current, None)
+        self._shared = None
 
-    def module(self) -> nn.Module:
-        """A copy of the model as it is now, with the averaged weights in the model's own dtypes."""
+    def module(self, buffers: Iterable[torch.Tensor] = ()) -> nn.Module:
+        """A copy of the model in eval mode, with the averaged weights. It shares `buffers`."""
         changing = set(changed_by_mode(self.model))
         weights = {
             each: average
@@ -37,7 +39,15 @@ class EMA:
             else nn.Parameter(average.to(each.dtype, copy=True), requires_grad=False)
             for each, average in self._averages.items()
         }
-        return deep_copy(self.model, "ema_decay", weights)
+        module = deep_copy(self.model, "ema_decay", {**weights, **{each: each for each in buffers}})
+        module.eval()
+        return module
+
+    def shared_module(self) -> nn.Module:
+        """For hooks. It uses the model's own buffers, so a task may keep it as a teacher."""
+        if self._shared is None:
+            self._shared = self.module(self.model.buffers())
+        return self._shared
 
     def state_dict(self) -> dict[str, Any]:
         return deep_copy(self.model, "ema_decay", self._averages).state_dict()

@@ -1,10 +1,13 @@
 """The training losses, which stay on the device until a log, validation or save needs them."""
 
+import itertools
 import math
 from typing import Any
 
 from evenstep.distributed.parallel import Number
+from evenstep.distributed.ranks import Ranks
 from evenstep.errors import SharedError
+from evenstep.training.task import Sums
 
 
 class Diverged(SharedError):
@@ -14,12 +17,18 @@ class Diverged(SharedError):
 
 
 class LossMeter:
-    def __init__(self) -> None:
-        self.loss = self.weight = 0.0
-        self._unread: list[tuple[int, Number, Number]] = []
+    """Every rank must call `add` and `read_back` at the same steps."""
 
-    def add(self, step: int, loss: Number, weight: Number) -> None:
-        self._unread.append((step, loss, weight))
+    def __init__(self, ranks: Ranks, what: str = "the loss") -> None:
+        self.ranks, self.what = ranks, what
+        self.loss = self.weight = 0.0
+        self.sums: dict[str, float] = {}
+        self.grad_norm: Number | None = None  # of the latest step that measured it
+        self._unread: list[tuple[int, Number, Number, list[Sums]]] = []
+
+    def add(self, step: int, loss: Number, weight: Number, sums: list[Sums]) -> None:
+        """`loss` and `weight` are of all ranks, and `sums` of this rank's micro-batches."""
+        self._unread.append((step, loss, weight, sums))
         # A run that hardly ever logs must neither pile these up nor train on NaN for days.
         if len(self._unread) >= 10_000:
             self.read_back()
@@ -27,25 +36,37 @@ class LossMeter:
     def read_back(self) -> None:
         """Copies the losses to the host, which waits for the device.
 
-        The sums do not depend on when it is called.
+        It adds by step and then by micro-batch, so the totals depend neither on when it is called
+        nor on which rank had a micro-batch.
         """
         unread, self._unread = self._unread, []
-        for step, loss, weight in unread:
+        for step, loss, weight, _ in unread:
             if not math.isfinite(value := float(loss)):
-                raise Diverged(step, f"the loss is {value}")
+                raise Diverged(step, f"{self.what} is {value}")
             self.loss += value
             self.weight += float(weight)
+        if not unread or not self.ranks.all_reduce_max([any(each[3] for each in unread)])[0]:
+            return
+        mine = [[(k, float(v)) for sums in each[3] for k, v in sums.items()] for each in unread]
+        for of_step in zip(*self.ranks.all_gather(mine), strict=True):
+            for name, value in itertools.chain(*of_step):
+                self.sums[name] = self.sums.get(name, 0.0) + value
 
-    def take_mean(self) -> float:
-        """The mean since it was last taken."""
+    def take_means(self) -> dict[str, float]:
+        """The means since they were last taken, and the gradient's norm."""
         self.read_back()
-        mean = self.loss / self.weight if self.weight else math.nan
-        self.loss = self.weight = 0.0
-        return mean
+        totals = {"loss": self.loss, **self.sums}
+        means = {k: total / self.weight if self.weight else math.nan for k, total in totals.items()}
+        if self.grad_norm is not None:
+            means["grad_norm"] = float(self.grad_norm)
+        self.loss, self.weight, self.sums, self.grad_norm = 0.0, 0.0, {}, None
+        return means
 
     def state_dict(self) -> dict[str, Any]:
-        self.read_back()
-        return {"loss": self.loss, "weight": self.weight}
+        """Call `read_back` first."""
+        norm = None if self.grad_norm is None else float(self.grad_norm)
+        return {"loss": self.loss, "weight": self.weight, "sums": self.sums, "grad_norm": norm}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.loss, self.weight = state["loss"], state["weight"]
+        self.sums, self.grad_norm = dict(state.get("sums", {})), state.get("grad_norm")

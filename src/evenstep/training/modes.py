@@ -48,15 +48,28 @@ class Modes:
         for module in self.held.values():
             module.eval()
 
+    def names_in_eval(self) -> list[str]:
+        return [name for name, module in named_modules(self.roots) if not module.training]
+
+    def restore(self, names_in_eval: list[str]) -> None:
+        """From the top down, so that a part whose mode differs from its parent's keeps it."""
+        in_eval = set(names_in_eval)
+        for name, module in named_modules(self.roots):
+            if module.training and name in in_eval:
+                module.eval()
+            elif not module.training and name not in in_eval:
+                module.train()
+
     @contextmanager
     def evaluating(self) -> Iterator[None]:
+        before = self.names_in_eval()  # a hook may have changed some
         with restoring(each for root in self.roots.values() for each in changed_by_mode(root)):
             for root in self.roots.values():
                 root.eval()
             try:
                 yield
             finally:
-                self.train()
+                self.restore(before)
 
 
 def changed_by_mode(root: nn.Module) -> list[nn.Parameter]:

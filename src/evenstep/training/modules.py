@@ -1,7 +1,8 @@
 """Naming, copying and loading a user's modules, where the plain call would miss something."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from evenstep.errors import UserError
+from evenstep.errors import SharedError, UserError
 
 T = TypeVar("T")
 # The model under "", and under "task" a task that is a module. Config keys name parts by these.
@@ -69,6 +70,19 @@ def load_module_state(module: nn.Module, state: Mapping[str, Any], buffers: Iter
             empty = torch.empty_like(state[name], device=device)
             module.get_submodule(path).register_buffer(attribute, empty)
     module.load_state_dict(state)
+
+
+@contextmanager
+def keeping_their_parts(modules: Mapping[str, nn.Module]) -> Iterator[None]:
+    """Around `on_start`. The optimizers are made before it, and a resume loads before it."""
+    before = {key: {*dict(each.named_parameters())} for key, each in modules.items()}
+    yield
+    for key, module in modules.items():
+        if added := [name for name, _ in module.named_parameters() if name not in before[key]]:
+            raise SharedError(
+                f"on_start added {added[0]} to the {key}, which a resume could not load.\n"
+                "Make it in the __init__ of the model or the task."
+            )
 
 
 def buffer_names(module: nn.Module) -> list[str]:

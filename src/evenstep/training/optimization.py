@@ -1,4 +1,4 @@
-"""From gradients to new weights: the learning rate, clipping, loss scaling and the optimizer."""
+"""An optimizer: its learning rates, its groups as they grow, and its state."""
 
 import inspect
 from collections.abc import Iterator
@@ -12,7 +12,6 @@ from evenstep.errors import UserError
 from evenstep.training.modes import restoring
 from evenstep.training.optimizer_state import regrouped
 from evenstep.training.param_groups import Grouping
-from evenstep.training.step_config import StepConfig
 
 
 @runtime_checkable
@@ -35,36 +34,44 @@ def check_needs_no_closure(kind: type) -> None:
 
 
 class Optimization:
+    """One optimizer, with the peak rate of each of its groups."""
+
     def __init__(
-        self,
-        optimizer: torch.optim.Optimizer,
-        grouping: Grouping,
-        peak_lr: float,
-        config: StepConfig,
-        device: torch.device,
+        self, name: str, optimizer: torch.optim.Optimizer, grouping: Grouping, peak_lr: float
     ) -> None:
-        self.optimizer, self.grouping = optimizer, grouping
-        self.peak_lr, self.config = peak_lr, config
-        self.parameters = [each for group in optimizer.param_groups for each in group["params"]]
-        self.scaler = torch.amp.GradScaler(device.type, enabled=config.precision == "fp16")
+        self.name, self.optimizer, self.grouping, self.peak_lr = name, optimizer, grouping, peak_lr
         self.lr = 0.0  # of the latest step
-        self._peaks = [group["lr"] for group in optimizer.param_groups]
+        self._first_groups = len(optimizer.param_groups)
+        self._peaks: list[float] = []
+        self._take_in_new_groups()
         self.modes = optimizer if isinstance(optimizer, HasModes) else None
         if self.modes is not None:
             self.modes.train()
 
-    def step(self, lr_factor: float) -> None:
-        """Applies and clears the gradients, with each group at this share of its peak rate."""
-        self.lr = self.peak_lr * lr_factor
+    def set_rate(self, factor: float, momentum: float | None) -> None:
+        """Puts each group at this share of its peak rate."""
+        self.lr = self.peak_lr * factor
         for group, peak in zip(self.optimizer.param_groups, self._peaks, strict=True):
-            group["lr"] = peak * lr_factor
-        if self.config.clip_grad_norm is not None:
-            self.scaler.unscale_(self.optimizer)
-            _clip_grad_norm(self.parameters, self.config.clip_grad_norm)
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
-        for parameter in self.parameters:
-            parameter.grad = None
+            group["lr"] = peak * factor
+            if momentum is not None and "betas" in group:
+                group["betas"] = (momentum, *group["betas"][1:])
+            elif momentum is not None and "momentum" in group:
+                group["momentum"] = momentum
+
+    @property
+    def has_new_groups(self) -> bool:
+        return len(self.optimizer.param_groups) != len(self._peaks)
+
+    def add_unfrozen(self, taken: set[nn.Parameter]) -> None:
+        """Adds its parameters that require a gradient and are not `taken` by any optimizer."""
+        for group in self.grouping.for_optimizer(self.peak_lr, self.name, without=taken):
+            self.optimizer.add_param_group(group)
+        self._take_in_new_groups()
+
+    def _take_in_new_groups(self) -> None:
+        groups = self.optimizer.param_groups
+        self._peaks += [group["lr"] for group in groups[len(self._peaks) :]]
+        self.parameters = [each for group in groups for each in group["params"]]
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -85,43 +92,30 @@ class Optimization:
             "optimizer_layout": self._layout(),
             # What training goes on from, where that is not `model`.
             "train_weights": None if self.modes is None else [p.detach() for p in self.parameters],
-            "scaler": self.scaler.state_dict(),
             "lr": self.lr,
+            # Of the groups that were added in training.
+            "added_peaks": [self.peak_lr, self._peaks[self._first_groups :]],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Call it after the model's weights are loaded."""
         saved, layout = state["optimizer"], state["optimizer_layout"]
         layout = layout or self.grouping.format_1_layout
+        peak_then, peaks = state["added_peaks"]
+        by_name = {names[0]: each for each, names in self.grouping.names.items()}
+        for names, peak in zip(layout[len(layout) - len(peaks) :], peaks, strict=True):
+            rate = peak * (self.peak_lr / peak_then) if peak_then else peak  # a fork may change it
+            self.optimizer.add_param_group({"params": [by_name[n] for n in names], "lr": rate})
+        self._take_in_new_groups()
         if layout != self._layout():
             saved = regrouped(saved, layout, self._layout(), self.optimizer.state_dict())
         self.optimizer.load_state_dict(saved)
         if state["train_weights"] is not None:
             for parameter, value in zip(self.parameters, state["train_weights"], strict=True):
                 parameter.detach().copy_(value)
-        if state["scaler"]:
-            self.scaler.load_state_dict(state["scaler"])
         self.lr = state["lr"]
 
     def _layout(self) -> list[list[str]]:
         """The names of each group's parameters. One that the optimizer made itself has none."""
         names = self.grouping.names
         return [[names.get(p, [""])[0] for p in g["params"]] for g in self.optimizer.param_groups]
-
-
-def _clip_grad_norm(parameters: list[nn.Parameter], max_norm: float) -> None:
-    """torch's own function takes no sparse gradients."""
-    sparse = [each for each in parameters if each.grad is not None and each.grad.is_sparse]
-    if not sparse:
-        nn.utils.clip_grad_norm_(parameters, max_norm)
-        return
-    values = []
-    for parameter in parameters:
-        if parameter.grad is not None and parameter.grad.is_sparse:
-            parameter.grad = parameter.grad.coalesce()
-            values.append(parameter.grad.values())
-        elif parameter.grad is not None:
-            values.append(parameter.grad)
-    factor = (max_norm / (nn.utils.get_total_norm(values) + 1e-6)).clamp(max=1)
-    for each in values:
-        each.mul_(factor)

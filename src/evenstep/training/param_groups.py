@@ -1,6 +1,6 @@
 """Which parameters decay, and which learn at a rate of their own."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +8,10 @@ from torch import nn
 
 from evenstep.errors import UserError, nearest, require_at_least
 from evenstep.names import is_under
+from evenstep.training.layer_decay import layer_scales
 from evenstep.training.modules import Roots, parameter_names
+from evenstep.training.optimizer_specs import OptimizerSpec, assign_parameters
+from evenstep.training.task import MAIN
 
 
 @dataclass(frozen=True)
@@ -18,34 +21,47 @@ class ParamGroups:
     decay_norms_and_biases: bool = True
     # Multiples of `optimizer.lr`, by module name. The longest prefix wins, and 0 freezes.
     lr_scale: dict[Any, Any] = field(default_factory=dict)
+    layer_decay: float | None = None
+    layers: list[str] | None = None
 
 
 class Grouping:
-    """Sorts the parameters of the model and the task into groups. It freezes those scaled by 0."""
+    """Sorts the parameters of the model and the task into optimizers, and those into groups.
 
-    def __init__(self, config: ParamGroups, roots: Roots) -> None:
+    It freezes the parameters that are scaled by 0.
+    """
+
+    def __init__(self, config: ParamGroups, roots: Roots, specs: dict[str, OptimizerSpec]) -> None:
         self.config, self.scales = config, dict(_dotted(config.lr_scale))
         self.names = parameter_names(roots)
         self._check_prefixes()
         self.format_1_layout = self._format_1_layout(roots)
-        self.notes: list[str] = []
-        self._groups: dict[tuple[bool, float, bool], list[nn.Parameter]] = {}
-        of_model = set(roots[""].parameters())
+        by_layer, self.notes = layer_scales(roots[""], config.layer_decay, config.layers)
+        self.owners, of_model = assign_parameters(specs, self.names), set(roots[""].parameters())
+        self._keys: dict[nn.Parameter, tuple[bool, float, bool]] = {}
         for parameter, names in self.names.items():
-            scale = self._scale_of_tied(names)
-            if scale == 0:
+            if (scale := self._scale_of_tied(names)) == 0:
                 parameter.requires_grad_(False)
-            if parameter.requires_grad:
-                key = parameter in of_model, scale, self._decays(parameter)
-                self._groups.setdefault(key, []).append(parameter)
-        if not self._groups:
+            scale = (scale or 1.0) * by_layer.get(parameter, 1)  # a hook may unfreeze it
+            self._keys[parameter] = parameter in of_model, scale, self._decays(parameter)
+        if not any(each.requires_grad for each in self.names):
             raise UserError("the model has no parameter to train. Check param_groups.lr_scale.")
+        # The main optimizer takes the rest, if there is any.
+        self.specs = {k: v for k, v in specs.items() if k != MAIN or MAIN in self.owners.values()}
 
-    def for_optimizer(self, peak_lr: float) -> list[dict[str, Any]]:
+    def for_optimizer(
+        self, peak_lr: float, name: str = MAIN, without: Container[nn.Parameter] = frozenset()
+    ) -> list[dict[str, Any]]:
+        """The groups of this optimizer's parameters that require a gradient now."""
+        groups: dict[tuple[bool, float, bool], list[nn.Parameter]] = {}
+        for parameter, key in self._keys.items():
+            if self.owners[parameter] == name and parameter.requires_grad:
+                if parameter not in without:
+                    groups.setdefault(key, []).append(parameter)
         return [
-            {"params": list(parameters), "lr": peak_lr * scale}
+            {"params": parameters, "lr": peak_lr * scale}
             | ({} if decays else {"weight_decay": 0.0})
-            for (_, scale, decays), parameters in self._groups.items()
+            for (_, scale, decays), parameters in groups.items()
         ]
 
     def _decays(self, parameter: nn.Parameter) -> bool:

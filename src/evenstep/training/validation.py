@@ -1,10 +1,10 @@
 """Exact validation: every record once, over any number of ranks."""
 
 import time
-from collections import defaultdict
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -14,11 +14,11 @@ from evenstep.errors import UserError
 from evenstep.interfaces import class_name, original, overrides
 from evenstep.loaders.base import Loaded
 from evenstep.rng import seed_globals
-from evenstep.training.held_metrics import metrics_in, move_states_to_rank_zero, without_sync
+from evenstep.tracking.media import Kind, kind_of
+from evenstep.training.held_metrics import HeldMetrics, metrics_in, without_sync
+from evenstep.training.outputs import Outputs, Sum, joined
 from evenstep.training.step_config import StepConfig
 from evenstep.training.task import Task
-
-Outputs = dict[str, torch.Tensor]
 
 _SECONDS_BETWEEN_VOTES = 0.5
 
@@ -27,100 +27,122 @@ class ValidationInterrupted(Exception):
     """Raised on every rank, when one of them is asked to stop."""
 
 
+class Scores(NamedTuple):
+    numbers: dict[str, float]  # the same on every rank
+    media: dict[str, tuple[Kind, Any]]  # on rank 0
+
+
 @dataclass(frozen=True)
 class Validation:
     batches: Callable[[], Iterator[Loaded]]  # this rank's part of one pass
     task: Task
     config: StepConfig
     ranks: Ranks
-    split: str = "val"
+    split: str = "val"  # what the metrics' names start with
 
     def score(
-        self, models: Mapping[str, nn.Module], stop_requested: Callable[[], bool] | None = None
-    ) -> dict[str, float]:
-        """The metrics of each model, under its prefix. The same on every rank.
-
-        The models and the task must be in eval mode.
-        """
-        held = metrics_in(original(self.task))
+        self,
+        models: Mapping[str, nn.Module],
+        stop_requested: Callable[[], bool | None] | None = None,
+    ) -> Scores:
+        """The metrics of each model, under its prefix. The models and task must be in eval mode."""
+        own = original(self.task)
         # One pass over the data serves all models, unless the task adds things up itself.
-        passes = [{prefix: each} for prefix, each in models.items()] if held else [models]
-        metrics: dict[str, float] = {}
+        passes = (
+            [{prefix: each} for prefix, each in models.items()] if metrics_in(own) else [models]
+        )
+        scores = Scores({}, {})
         for scored in passes:
-            records, gathered = self.gather(scored, self.task.evaluate, stop_requested)
-            move_states_to_rank_zero(held, self.ranks)
-            with self.ranks.share_errors():
-                if self.ranks.is_rank_zero:
-                    for prefix, outputs in gathered.items():
-                        for name, value in self._metrics(outputs, records).items():
-                            metrics[f"{self.split}/{prefix}{name}"] = float(value)
-        return self.ranks.broadcast({**metrics, f"{self.split}/records": records})
+            held = HeldMetrics(own, self.ranks.device)
+            records, gathered = self.gather(scored, self.task.evaluate, stop_requested, held)
+            held.merge_on_rank_zero(self.ranks)
+            with self.ranks.share_errors(crashes=True):
+                for prefix, outputs in gathered.items():
+                    for name, value in self._metrics(outputs, records, held).items():
+                        _add_score(scores, f"{self.split}/{prefix}{name}", value)
+            held.reset()
+        numbers = self.ranks.broadcast({**scores.numbers, f"{self.split}/records": records})
+        return Scores(numbers, scores.media)
 
     def gather(
         self,
         models: Mapping[str, nn.Module],
         function: Callable[[nn.Module, Any], Any],
-        stop_requested: Callable[[], bool] | None = None,
-    ) -> tuple[int, dict[str, Outputs]]:
-        """The record count, and what `function` returns: numbers summed, rows in record order."""
-        records, results, batches, unfinished = 0, [], self.batches(), True
+        stop_requested: Callable[[], bool | None] | None = None,
+        held: HeldMetrics | None = None,
+    ) -> tuple[int, dict[str, dict[str, Any]]]:
+        """On rank 0: the record count, and what `function` returned on all ranks, joined."""
+        ranks, outputs = self.ranks, {prefix: Outputs() for prefix in models}
+        records, batches, unfinished = 0, self.batches(), True
         while unfinished:
             vote_at, has_more = time.monotonic() + _SECONDS_BETWEEN_VOTES, False
             with (
-                self.ranks.share_errors(),
+                ranks.share_errors(crashes=True),
                 torch.no_grad(),
-                self.config.autocast(self.ranks.device),
+                self.config.autocast(ranks.device),
             ):
                 for micro_batch, batch in batches:
-                    start = micro_batch.positions.start
-                    records += len(micro_batch.positions)
+                    positions = micro_batch.positions
+                    records += len(positions)
                     for prefix, model in models.items():
-                        seed_globals(self.config.seed, "validation", start, self.ranks.device)
-                        results.append((start, prefix, self._on_host(function(model, batch))))
+                        seed_globals(self.config.seed, "validation", positions.start, ranks.device)
+                        outputs[prefix].add(positions, self._checked(function(model, batch), held))
+                    if held is not None:
+                        held.after_batch(positions.start)
                     if has_more := time.monotonic() > vote_at:
                         break
-            unfinished, stop = map(
-                bool,
-                self.ranks.all_reduce_max([has_more, bool(stop_requested and stop_requested())]),
-            )
+            votes = [has_more, bool(stop_requested and stop_requested())]
+            unfinished, stop = map(bool, ranks.all_reduce_max([*votes]))
             if unfinished and stop:
                 raise ValidationInterrupted
 
-        everyone = self.ranks.all_gather((records, results))
-        parts: dict[str, dict[str, list[torch.Tensor]]] = {p: defaultdict(list) for p in models}
-        in_order = sorted((each for _, theirs in everyone for each in theirs), key=lambda r: r[0])
-        for _, prefix, outputs in in_order:
-            for name, value in outputs.items():
-                parts[prefix][name].append(value)
-        joined = {p: {name: _join(values) for name, values in parts[p].items()} for p in parts}
-        return sum(count for count, _ in everyone), joined
+        everyone = ranks.gather((records, {p: each.packed() for p, each in outputs.items()}))
+        with ranks.share_errors():
+            gathered = {p: joined([each[p] for _, each in everyone]) for p in models if everyone}
+        return sum(count for count, _ in everyone), gathered
 
-    def _on_host(self, outputs: Any) -> Outputs:
+    def _checked(self, outputs: Any, held: HeldMetrics | None) -> Mapping[str, Any]:
+        if outputs is None and held is not None and held.named:
+            return {}
         if not isinstance(outputs, Mapping):
             raise UserError(
                 f"{class_name(self.task)} must return a dict when it evaluates or predicts, "
                 f"not a {type(outputs).__name__}.\nFor example: return {{'loss': losses.sum()}}"
             )
-        return {
-            name: value.to("cpu", copy=True)
-            if isinstance(value, torch.Tensor)
-            else torch.tensor(value, dtype=torch.float64)
-            for name, value in outputs.items()
-        }
+        if not overrides(self.task, Task, "metrics") and held is not None:
+            if arrays := [name for name, value in outputs.items() if isinstance(value, Sum)]:
+                raise self._no_mean(arrays[0])
+        return outputs
 
-    def _metrics(self, outputs: Outputs, records: int) -> dict[str, Any]:
+    def _no_mean(self, name: str) -> UserError:
+        return UserError(
+            f"the task's output {name} has no mean, and {class_name(self.task)} has no "
+            "metrics(outputs) to make numbers of it."
+        )
+
+    def _metrics(self, outputs: dict[str, Any], records: int, held: HeldMetrics) -> dict[str, Any]:
         weight = outputs.get("weight", torch.tensor(records)).sum()
         has_metrics = overrides(self.task, Task, "metrics")  # which then gets the rows
-        means = {
-            name: value.double().sum() / weight
-            for name, value in outputs.items()
-            if name != "weight" and (value.ndim == 0 or not has_metrics)
-        }
-        if not has_metrics:
-            return means
-        with without_sync(self.ranks):
-            return {**means, **self.task.metrics(outputs)}
+        means = {}
+        for name, value in outputs.items():
+            if not has_metrics and isinstance(value, list):
+                raise self._no_mean(name)
+            if name != "weight" and not isinstance(value, list):
+                if value.ndim == 0 or not has_metrics:
+                    means[name] = value.double().sum() / weight
+        with without_sync(self.ranks), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*was called before the ``update``")  # it was merged
+            return {**means, **(self.task.metrics(outputs) if has_metrics else held.computed())}
 
 
-def _join(values: list[torch.Tensor]) -> torch.Tensor:
-    return torch.stack(values).double().sum() if values[0].ndim == 0 else torch.cat(values)
+def _add_score(scores: Scores, name: str, value: Any) -> None:
+    if (kind := kind_of(value)) is not None:
+        scores.media[name] = kind, value
+        return
+    try:
+        scores.numbers[name] = float(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UserError(
+            f"the task's metrics gave {name}, which is not one number.\nReturn a number, or else "
+            "a text, a PIL image, a matplotlib figure or a table as a list of dicts."
+        ) from error

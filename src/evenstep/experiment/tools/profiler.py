@@ -42,7 +42,7 @@ class Profiler:
             experiment.pipeline,
             factory.ranks.device,
         )
-        self.learner = build_learner(experiment)
+        self.learner = build_learner(replace(experiment, lr_curve=lambda _: 0.0))
         endless = replace(experiment.plan, total_steps=2**40)
         self.stream = replace(self.pipeline.stream, plan=endless)
         batch_size = self.stream.plan.ruler.batch_sizes[0]
@@ -117,7 +117,7 @@ class Profiler:
             next(batches)
 
     def _train(self, batches: Iterator[Any]) -> None:
-        self.learner.update(1, batches, len(self.sizes), sum(self.sizes), 0.0)
+        self.learner.update(1, batches, len(self.sizes), sum(self.sizes), 0)
 
     def _rate(self, step: Callable[[], None], seconds: float) -> float:
         for share in (_WARM_UP_SHARE, 1 - _WARM_UP_SHARE):

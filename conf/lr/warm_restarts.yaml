@@ -1,0 +1,5 @@
+# One of torch's schedulers. Copy this file for any other.
+_target_: torch.optim.lr_scheduler.CosineAnnealingWarmRestarts
+every: 1batch  # how often its step() is called
+T_0: 200
+T_mult: 2

@@ -1,0 +1,165 @@
+"""`evenstep export`: the weights, the classes and the preprocessing, for use without evenstep."""
+
+import shutil
+import tempfile
+from contextlib import closing
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from evenstep.augment import Augment, Mix, Normalize, ResizedCrop, Transforms
+from evenstep.config.job import Job
+from evenstep.config.saved import SavedRun
+from evenstep.distributed.ranks import Ranks
+from evenstep.errors import UserError, missing_extra
+from evenstep.experiment.factory import Factory
+from evenstep.experiment.tools.predict import inputs_of
+from evenstep.experiment.trained import Trained
+from evenstep.sources.images import input_of
+from evenstep.sources.unlabelled import Inputs
+from evenstep.storage import write_json
+
+FORMAT = 1
+_BY_HAND = "You can call torch.onnx.export on evenstep.load(RUN) yourself."
+_CPU = torch.device("cpu")
+
+
+def export_run(
+    saved: SavedRun, job: Job, trained: Trained, weights: str, kind: str, out: Path
+) -> list[str]:
+    """Returns the names of the files. None is written unless all can be."""
+    plan = saved.folder.read("plan")
+    with job.in_workdir(), closing(Factory(job, Ranks())) as factory:
+        augment = factory.augment(factory.plan(plan["dataset_size"]))
+        inputs = inputs_of(factory, plan, augment)
+        with tempfile.TemporaryDirectory() as name:
+            folder, header = Path(name), {"format": FORMAT}
+            if kind == "huggingface":
+                _save_pretrained(trained.load_one(factory.model(), weights, _CPU), plan, folder)
+            else:
+                _save_tensors(trained.state[weights], folder / "model.safetensors")
+            if kind == "onnx":
+                model = trained.load_one(factory.model(), weights, _CPU)
+                _save_onnx(model, _example(factory, augment, inputs), folder / "model.onnx")
+            origin = {
+                "checkpoint": trained.path.name,
+                "step": trained.state["step"],
+                "weights": weights,
+            }
+            write_json(folder / "model.json", header | origin | {"model": saved.config["model"]})
+            write_json(folder / "classes.json", header | {"classes": plan["classes"]})
+            steps = _preprocessing(augment, inputs, saved.config["augment"])
+            write_json(folder / "preprocessing.json", header | steps)
+            try:
+                out.mkdir(parents=True, exist_ok=True)
+                for path in folder.iterdir():
+                    (shutil.copytree if path.is_dir() else shutil.copyfile)(path, out / path.name)
+            except OSError as error:
+                raise UserError(f"--out {out} cannot be written: {error}") from error
+            return sorted(path.name for path in folder.iterdir())
+
+
+def _preprocessing(augment: Augment, inputs: Inputs | None, node: dict[str, Any]) -> dict[str, Any]:
+    """What validation does to an input, in the order of the keys."""
+    if type(augment) is Mix:
+        augment, node = augment.base, node["base"]
+    found: dict[str, Any] = {"input": inputs and {k: inputs[k] for k in ("shape", "dtype")}}
+    if inputs is None:
+        found["note"] = "First prepare an input as your dataset's own code does."
+    is_known = type(augment).record in (Augment.record, Normalize.record, ResizedCrop.record)
+    if isinstance(augment, Transforms):
+        found["transforms"] = node.get("val") or []
+    elif not is_known:
+        found["augment"] = node
+    if isinstance(augment, ResizedCrop):
+        found["center_crop_fraction"] = augment.val_crop  # of the short side, as a square
+        found["resize"] = {"size": [augment.size] * 2, "mode": "bilinear", "antialias": True}
+    if getattr(augment, "normalizes_itself", False):
+        return found
+    if isinstance(augment, Normalize) or (inputs and inputs["images"]):
+        found["divide_by"] = 255
+    if isinstance(augment, Normalize):
+        channels = inputs["shape"][0] if inputs and inputs["shape"] else 3
+        for name, values in zip(("mean", "std"), augment.mean_and_std(channels, _CPU), strict=True):
+            found[name] = [float(f"{value:.7g}") for value in values.flatten().tolist()]
+    return found
+
+
+def _save_tensors(state: dict[str, Any], path: Path) -> None:
+    from safetensors.torch import save_file
+
+    if others := [key for key, value in state.items() if not isinstance(value, torch.Tensor)]:
+        raise UserError(
+            f"the model's state has {others[0]}, which is no tensor, and safetensors holds only "
+            "tensors.\nUse the checkpoint itself: its key `model` is the state dict."
+        )
+    # Copies, since safetensors takes neither tied weights nor channels_last.
+    copies = {k: v.clone(memory_format=torch.contiguous_format) for k, v in state.items()}
+    save_file(copies, path, {"format": "pt"})
+
+
+def _save_pretrained(model: Any, plan: dict[str, Any], folder: Path) -> None:
+    if not hasattr(model, "save_pretrained"):
+        raise UserError(
+            f"--format huggingface needs a model with save_pretrained, and {type(model).__name__} "
+            "has none.\nLeave --format out for plain safetensors."
+        )
+    classes, config = plan["classes"] or [], getattr(model, "config", None)
+    if config is not None and classes and getattr(config, "num_labels", None) == len(classes):
+        config.id2label = dict(enumerate(classes))
+        config.label2id = {name: number for number, name in enumerate(classes)}
+    model.save_pretrained(folder)
+
+
+def _example(factory: Factory, augment: Augment, inputs: Inputs | None) -> torch.Tensor:
+    """Two records, as the model gets them."""
+    base = getattr(augment, "base", augment)
+    if inputs is not None and type(base) is ResizedCrop:
+        return torch.randn(2, (inputs["shape"] or [3])[0], base.size, base.size)
+    if inputs is not None and inputs["images"] and inputs["shape"] and not augment.per_record:
+        return torch.randn(2, *inputs["shape"])
+    dataset = next(iter(factory.splits.validated.values()), factory.splits.train)
+    batch = factory.first_batch(dataset, augment, 2)
+    try:
+        if isinstance(example := input_of(batch), torch.Tensor):
+            return example
+    except UserError:
+        pass
+    raise UserError(f"--format onnx needs a model that takes one tensor. {_BY_HAND}")
+
+
+def _save_onnx(model: nn.Module, example: torch.Tensor, path: Path) -> None:
+    if not all(map(find_spec, ("onnxscript", "onnxruntime"))):
+        raise missing_extra("--format onnx", "onnx")
+    import onnxruntime
+
+    try:
+        torch.onnx.export(
+            model,
+            (example,),
+            path,
+            input_names=["input"],
+            output_names=["output"],
+            dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
+            external_data=False,
+            verbose=False,
+        )
+    except Exception as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise UserError(f"torch cannot export this model to ONNX: {cause}\n{_BY_HAND}") from error
+    other = torch.cat([example, example[:1]])  # of another size, so that a fixed one shows
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    theirs = torch.from_numpy(session.run(None, {"input": other.contiguous().numpy()})[0])
+    with torch.no_grad():
+        ours = _first_tensor(model(other))
+    if not torch.allclose(theirs, ours, rtol=1e-2, atol=1e-3 * float(ours.abs().max())):
+        raise UserError(f"the ONNX model's outputs differ from torch's. {_BY_HAND}")
+
+
+def _first_tensor(outputs: Any) -> torch.Tensor:
+    if isinstance(outputs, torch.Tensor):
+        return outputs
+    return _first_tensor(next(iter(outputs.values() if isinstance(outputs, dict) else outputs)))

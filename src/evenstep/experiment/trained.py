@@ -1,0 +1,86 @@
+"""A finished or stopped run's weights, back in its model."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from evenstep.errors import UserError
+from evenstep.experiment.factory import Factory
+from evenstep.sources.splits import checked, length_of
+from evenstep.training.checkpoints import Checkpoints, read_checkpoint
+from evenstep.training.modules import deep_copy, load_module_state
+from evenstep.training.run import Run
+from evenstep.training.task import Task, module_of
+from evenstep.training.validation import Scores
+
+_WEIGHTS = ("step", "model", "ema", "task", "buffers", "best")
+
+
+@dataclass(frozen=True)
+class Trained:
+    path: Path
+    state: dict[str, Any]
+
+    @classmethod
+    def read(cls, run: Path, checkpoint: str | None) -> "Trained":
+        """With no checkpoint named, `best.pt` if there is one, and else `last.pt`."""
+        path = Checkpoints(run).named_or_best(checkpoint)
+        return cls(path, read_checkpoint(path))
+
+    def load(
+        self, model: nn.Module, task: Task | None, device: torch.device
+    ) -> dict[str, nn.Module]:
+        """The model and any EMA of it, by their metrics' prefix. All end in eval mode."""
+        models = {"": self._filled(model, "model", device, copy=False)}
+        if self.state["ema"]:
+            models["ema/"] = self._filled(model, "ema", device, copy=True)
+        if task is not None and (module := module_of(task)) is not None:
+            self._filled(module, "task", device, copy=False)
+        return models
+
+    def load_one(self, model: nn.Module, weights: str, device: torch.device) -> nn.Module:
+        return self._filled(model, weights, device, copy=False)
+
+    def choose_weights(self, asked: str | None, summary: dict[str, Any]) -> str:
+        """`model` or `ema`. By default, those that `best.metric` is of."""
+        if asked not in (None, "model", "ema"):
+            raise UserError(f"weights={asked}, but it must be model or ema.")
+        if asked == "ema" and not self.state["ema"]:
+            raise UserError(f"{self.path} has no EMA, since the run set no ema_decay.")
+        return asked or (
+            "ema" if "/ema/" in (summary.get("best") or {}).get("metric", "") else "model"
+        )
+
+    def describe(self, weights: str) -> str:
+        average = "the EMA of " if weights == "ema" else ""
+        return f"{average}{self.path.name}, of step {self.state['step']}"
+
+    def _filled(self, module: nn.Module, key: str, device: torch.device, copy: bool) -> nn.Module:
+        module = deep_copy(module, "ema_decay") if copy else module
+        buffers = self.state["buffers"].get("task" if key == "task" else "model", ())
+        try:
+            module.train()  # as it was saved, which matters to layers that merge weights in eval()
+            load_module_state(module.to(device), self.state[key], buffers)
+        except RuntimeError as error:
+            raise UserError(f"{self.path} does not fit the model: {error}") from error
+        module.eval()
+        return module
+
+
+def score_test_split(factory: Factory, run: Run) -> Scores:
+    """`test_at_end`: what `evenstep eval --split test` gives, on all ranks."""
+    ranks, found = run.ranks, None
+    with ranks.share_errors():
+        dataset = checked("test", factory.dataset("test"))
+        if ranks.is_rank_zero:
+            trained = Trained.read(Path(factory.job.folder), None)
+            run.tracker.console.info(f"Scoring {trained.describe('model')}, on the test split.")
+            found = str(trained.path), {key: trained.state[key] for key in _WEIGHTS}
+    path, state = ranks.broadcast(found)  # the other nodes may not see the folder
+    task, augment = factory.task(), factory.augment(factory.plan(length_of(factory.splits.train)))
+    models = Trained(Path(path), state).load(factory.model(), task, ranks.device)
+    validation = factory.validation(dataset, "test", augment, task)
+    return validation.score(models, run.watchdog.beat)

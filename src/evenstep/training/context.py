@@ -1,0 +1,114 @@
+"""What a hook is given."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from evenstep.augment import Augment
+from evenstep.clock.durations import parse_duration
+from evenstep.clock.plan import Event, Plan, make_event
+from evenstep.errors import UserError
+from evenstep.interfaces import original
+from evenstep.tracking.tracker import Tracker
+from evenstep.training.learner import Learner
+
+
+@dataclass(frozen=True)
+class Data:
+    classes: list[str] | None
+    augment: Augment
+    first_batch: Callable[[], Any]
+
+
+class Context:
+    """The run, as hooks see it. There is one for the whole run, so a task may keep it.
+
+    The engine makes it from the `plan`, the `learner`, the `tracker`, the run's `folder` and its
+    `data`. Logging is safe on every rank, and rank 0's values are the ones written.
+    """
+
+    def __init__(
+        self, plan: Plan, learner: Learner, tracker: Tracker, folder: Path, data: Data
+    ) -> None:
+        self.plan, self.folder, self.classes = plan, folder, data.classes
+        self.model, self.task = learner.model, original(learner.task)
+        self.optimizers = {name: each.optimizer for name, each in learner.optimizations.items()}
+        ranks = learner.ranks
+        self.device, self.rank, self.world_size = ranks.device, ranks.rank, ranks.world_size
+        self.step = 0  # the one under way, from 1; in `on_start`, the number of steps done
+        self.phase: str | None = None  # in `before_optimizer_step`, if the task has phases
+        self.wants_to_stop = False
+        self._learner, self._tracker, self._data = learner, tracker, data
+        self._events: dict[str, Event] = {}
+
+    @property
+    def epoch(self) -> float | None:
+        """Fractional, at the end of this step. None under `schedule=by_batches`."""
+        return self.plan.ruler.epoch_after(self.step)
+
+    @property
+    def progress(self) -> float:
+        """From 0 before the first step to 1 at the last."""
+        return self.step / self.plan.total_steps
+
+    @property
+    def ema(self) -> nn.Module | None:
+        """The model with its averaged weights, in eval mode. None without `ema_decay`."""
+        return None if self._learner.ema is None else self._learner.ema.shared_module()
+
+    @cached_property
+    def sample_batch(self) -> Any:
+        """The first 16 validation records, or else training records, as validation gets them."""
+        return self._data.first_batch()
+
+    def denormalize(self, images: torch.Tensor) -> torch.Tensor:
+        """Turns the model's NCHW inputs back into images from 0 to 1."""
+        return self._data.augment.denormalize(images)
+
+    def every(self, duration: str) -> bool:
+        """Whether this step reaches a multiple of the duration, or is the run's last."""
+        if duration not in self._events:
+            parsed = parse_duration("context.every", duration)
+            self._events[duration] = make_event(parsed, self.plan.ruler, self.plan.total_steps)
+        return self.step > 0 and self._events[duration].fires_at(self.step)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Eval mode and no gradients, so that a forward pass leaves the training as it was."""
+        with self._learner.in_eval_mode(), torch.no_grad():
+            yield
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        """Puts numbers into this step's row, under these names, even if no log is due."""
+        for name, value in values.items():
+            if name in ("step", "records", "epoch"):
+                raise UserError(f"context.log got {name}, which every row has. Rename it.")
+            try:
+                number = float(value.detach() if torch.is_tensor(value) else value)
+            except (TypeError, ValueError, RuntimeError) as error:
+                raise UserError(
+                    f"context.log got a {type(value).__name__} for {name}, and takes one number.\n"
+                    "For anything else use log_image, log_text or log_table."
+                ) from error
+            self._tracker.pending[str(name)] = number
+
+    def log_image(self, name: str, image: Any) -> None:
+        """A PIL image, a matplotlib figure, or a tensor or array of one image or of several."""
+        self._tracker.log_media(self.step, "image", name, image)
+
+    def log_text(self, name: str, text: str) -> None:
+        self._tracker.log_media(self.step, "text", name, text)
+
+    def log_table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        """A dict for each row, by column."""
+        self._tracker.log_media(self.step, "table", name, rows)
+
+    def stop(self) -> None:
+        """Finishes the run after this step, as early stopping does. One rank's call is enough."""
+        self.wants_to_stop = True
