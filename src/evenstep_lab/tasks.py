@@ -30,7 +30,7 @@ class Classification:
         loss = functional.cross_entropy(
             model(inputs), labels, reduction="sum", label_smoothing=self.label_smoothing
         )
-        return loss, len(labels) if labels.is_floating_point() else (labels != IGNORED).sum()
+        return loss, _counted(labels)
 
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, torch.Tensor]:
         """Sums over the batch. They are added up over all ranks and divided by the records."""
@@ -48,6 +48,14 @@ class Classification:
         inputs, labels = batch
         confidence, prediction = model(inputs).float().softmax(1).max(1)
         return {"label": labels, "prediction": prediction, "confidence": confidence}
+
+
+def _counted(labels: torch.Tensor) -> torch.Tensor | int:
+    if labels.is_floating_point():
+        return len(labels)
+    if labels.is_cpu and labels.ndim == 1:  # for so few numbers, a list is ten times as fast
+        return len(numbers := labels.tolist()) - numbers.count(IGNORED)
+    return (labels != IGNORED).sum()
 
 
 def _refuse_numbers(labels: torch.Tensor, validating: bool) -> None:

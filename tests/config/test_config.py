@@ -32,7 +32,7 @@ from toys.running import TOY
         ("optimizer.lr=fast", "optimizer.lr=fast, but it must be a number"),
         ("optimizer.momentum=-1", "optimizer could not be built"),
         ("optimizer.momentun=0", "Did you mean optimizer.momentum?"),
-        ("optimiser.lr=1", "Did you mean optimizer?"),
+        ("optimiser.lr=1", "Did you mean optimizer"),
         ("samplr=pk", "Did you mean sampler?"),
         ("sampler=shufle", "Did you mean shuffle?"),
         ("+bach_size=3", "Did you mean batch_size"),

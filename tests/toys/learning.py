@@ -38,6 +38,8 @@ class Watched(Classification):
         self.seen, self.pause, self.calls = seen, pause, 0
 
     def loss(self, model, batch):
+        if not torch.is_grad_enabled():  # a trial before training
+            return super().loss(model, batch)
         self.calls += 1
         rank = os.environ.get("RANK", "0")
         if self.seen:

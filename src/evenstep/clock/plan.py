@@ -1,7 +1,7 @@
 """The plan: the schedule converted to step numbers, once, before training starts."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 
 from evenstep.clock.durations import Duration
@@ -31,6 +31,7 @@ class Event:
     period: Fraction | None  # in records if there is a ruler, else in steps
     ruler: Ruler | None
     last_step: int
+    _known: list[int] = field(default_factory=lambda: [0, 0], compare=False, repr=False)
 
     def next_after(self, step: int) -> int:
         if self.period is None:
@@ -49,7 +50,11 @@ class Event:
         return done * self.period.denominator // self.period.numerator
 
     def fires_at(self, step: int) -> bool:
-        return step == self.last_step or self.count_until(step) > self.count_until(step - 1)
+        after, due = self._known
+        if not after < step <= due:  # the loop asks at every step, so remember the next one
+            due = self.next_after(step - 1)
+            self._known[:] = step - 1, due
+        return step == due
 
     def first_steps(self, most: int) -> list[int]:
         """The first steps at which the event fires, up to `most` of them."""

@@ -33,6 +33,7 @@ class RunFolder:
         self.log = path / "train.log"
         self.picture = path / "batch.png"
         self.media = path / "media"
+        self._lock_file = path / ".lock"
         self._lock: int | None = None  # its descriptor, while this process holds it
 
     def __str__(self) -> str:
@@ -95,11 +96,13 @@ class RunFolder:
         """Where the folder that this process has locked is now."""
         if self._lock is None:
             return self.path
-        for lock in (self.path / ".lock", Path(f"/proc/self/fd/{self._lock}")):
-            with suppress(OSError):
-                lock = lock.readlink() if lock.is_symlink() else lock
-                if os.path.samestat(lock.stat(), os.fstat(self._lock)):
-                    return lock.parent
+        with suppress(OSError):
+            if os.path.samestat(self._lock_file.stat(), self._lock_stat):
+                return self.path
+        with suppress(OSError):
+            moved = Path(f"/proc/self/fd/{self._lock}").readlink()
+            if os.path.samestat(moved.stat(), self._lock_stat):
+                return moved.parent
         return None
 
     def write(self, name: Literal["run", "plan", "summary"], content: dict[str, Any]) -> None:
@@ -129,7 +132,7 @@ class RunFolder:
         """The system releases this lock when its process ends, however it ends."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            file = (self.path / ".lock").open("a+")
+            file = self._lock_file.open("a+")
         except OSError as error:
             raise UserError(f"hydra.run.dir cannot be written to: {error}") from error
         with file:
@@ -145,7 +148,7 @@ class RunFolder:
             file.truncate(0)
             with suppress(OSError):  # it is only for a message
                 os.write(file.fileno(), f"process {os.getpid()} on {os.uname().nodename}".encode())
-            self._lock = file.fileno()
+            self._lock, self._lock_stat = file.fileno(), os.fstat(file.fileno())
             try:
                 yield
             finally:
@@ -156,7 +159,7 @@ class RunFolder:
     def is_in_use(self) -> bool:
         """Ask from another process than the run's: closing the file would release its lock."""
         try:
-            with (self.path / ".lock").open("r+") as file:
+            with self._lock_file.open("r+") as file:
                 os.lockf(file.fileno(), os.F_TEST, 0)
         except OSError as error:
             return error.errno in (errno.EACCES, errno.EAGAIN)
@@ -165,7 +168,7 @@ class RunFolder:
     def _remove_if_unused(self) -> None:
         with suppress(OSError):
             if [path.name for path in self.path.iterdir()] == [".lock"]:
-                (self.path / ".lock").unlink()
+                self._lock_file.unlink()
                 self.path.rmdir()
 
 

@@ -104,6 +104,8 @@ def _spec(key: str, node: dict[str, Any], params: list[str], ndim: int | None) -
         raise UserError(f"{key}.every={every}, but it must be a whole number of steps.")
     require_at_least(f"{key}.every", every, 1)
     if not isinstance(node.get("lr"), int | float):
-        raise UserError(f"{key}.lr must be a number: it is the peak learning rate.")
+        raise UserError(
+            f"{key}.lr={node.get('lr')}, but it must be a number: the peak learning rate."
+        )
     require_at_least(f"{key}.lr", node["lr"], 0)
     return OptimizerSpec(key, node, params, ndim, every)

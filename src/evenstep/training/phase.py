@@ -87,8 +87,11 @@ class Phase:
             self.losses.grad_norm = norm if measure else self.losses.grad_norm
             if max_norm:
                 clip(parameters, max_norm, norm)
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
+        if self.is_scaled:
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+        else:
+            self.optimizer.step()
         for parameter in parameters:
             parameter.grad = None
 

@@ -134,6 +134,7 @@ class TaskForward(nn.Module):
         super().__init__()
         self.model, self.task = model, module_of(task)
         self.phases = phases_of(task)
+        self._losses: dict[str | None, LossFunction] = {None: task.loss, **self.phases}
         self._interface, self._find_unused = task, find_unused_parameters
 
     def forward(
@@ -141,8 +142,7 @@ class TaskForward(nn.Module):
     ) -> tuple[torch.Tensor, Number, Sums]:
         """Takes a list of one micro-batch, or an empty one on a rank that is idle in this step."""
         if batches:
-            function = self._interface.loss if phase is None else self.phases[phase]
-            return summed_loss(self._interface, function, self.model, batches[0])
+            return summed_loss(self._interface, self._losses[phase], self.model, batches[0])
         # The other ranks wait for this one's gradients, so give zeros. If DDP looks for unused
         # parameters, one gradient is enough, and the other parameters stay unused.
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
