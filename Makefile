@@ -6,7 +6,7 @@ EXTRAS ?= dev
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: train test test-slow lint format bench setup
+.PHONY: train test test-slow lint format bench gpu-check setup
 
 train: $(VENV)/.installed
 	$(BIN)/python -m evenstep train $(ARGS)
@@ -29,6 +29,9 @@ format: setup
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python scripts/benchmarks/run.py $(ARGS)
+
+gpu-check: $(VENV)/.installed
+	$(BIN)/python scripts/gpu_check.py $(ARGS)
 
 setup: $(VENV)/.installed-$(EXTRAS)
 

@@ -27,8 +27,14 @@ micro_batch_size: null  # records in one forward pass; null means no gradient ac
 val_batch_size: null  # per rank; null is the size of a micro-batch
 
 precision: fp32  # or bf16, fp16
+exact: false  # the same bits on any number of ranks; needs micro_batch_size
 compile: false
+compile_mode: null  # torch.compile's mode, such as max-autotune
 deterministic: false  # bit-identical results on a GPU too, at some cost in speed
+tf32: null  # for fp32 on a GPU; null is torch's default: on for convolutions only
+cudnn_benchmark: false  # lets cuDNN pick the fastest kernels, for inputs of one size
+channels_last: false  # the faster layout for convolutions on a GPU
+sync_batchnorm: false  # BatchNorm's statistics over all GPUs
 clip_grad_norm: null
 ema_decay: null  # such as 0.999: also validates and saves a moving average of the weights
 find_unused_parameters: false  # DDP's option, for a model that skips some parameters in a step
@@ -73,6 +79,9 @@ schedule:
 launch:
   nproc: null  # ranks on this machine; null is one per visible GPU, or 1 on a CPU
   device: auto  # or cpu, cuda
+  max_gpus: null  # the most GPUs that a null nproc takes
+  backend: auto  # nccl on GPUs; gloo lets several ranks share one
+  collective_timeout: null  # wall time that a rank waits for the others; null is torch's default
   max_restarts: 0
   time_limit: null  # wall time, such as 4hours, at which the run saves and stops
   stall_limit: null  # wall time without a step, such as 10minutes, after which the run fails

@@ -2,10 +2,12 @@
 
     python scripts/faults.py --faults 50
 
+With --exact it is the default recipe with dropout, and every restart has another number of ranks.
 The targets are the launcher, the ranks and their workers. It finds them through Linux's /proc.
 """
 
 import argparse
+import itertools
 import json
 import os
 import random
@@ -24,29 +26,38 @@ import torch
 # Enough steps that the run is still going at the last fault.
 _STEPS_A_FAULT = 60
 _OVERRIDES = [
-    *("launch.nproc=2", "launch.device=cpu", "launch.max_restarts=3"),
+    *("launch.device=cpu", "launch.max_restarts=3"),
     *("loader=workers", "loader.workers=1", "model.width=4", "model.dropout=0.2", "ema_decay=0.9"),
     *("schedule=by_batches", "schedule.checkpoint_every=2batches", "schedule.log_every=3batches"),
     "schedule.validate_every=25batches",
 ]
+_EXACT = ["exact=true", "micro_batch_size=12", "model.dropout=0.2", "launch.device=cpu"]
+_EXACT += ["schedule.checkpoint_every=20batches"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--faults", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--exact", action="store_true")
     options = parser.parse_args()
     draws, dealt = random.Random(options.seed), Counter[str]()
     steps = _STEPS_A_FAULT * (options.faults + 1)
+    overrides = _EXACT if options.exact else [*_OVERRIDES, f"schedule.length={steps}batches"]
+    ranks = itertools.cycle([1, 2, 3, 4] if options.exact else [2])
+
+    def start(run: Path) -> subprocess.Popen[bytes]:
+        return _start(run, [*overrides, f"launch.nproc={next(ranks)}"])
+
     with tempfile.TemporaryDirectory() as scratch:
         whole, broken = Path(scratch, "whole"), Path(scratch, "broken")
-        _finish(_start(whole, steps), whole)
-        launcher = _start(broken, steps)
+        _finish(start(whole), whole)
+        launcher = start(broken)
         while dealt.total() < options.faults:
             if not _trains_on(launcher, broken, draws.randint(1, 6)):
                 if launcher.returncode == 0:
                     sys.exit(f"The run finished after only {dealt.total()} faults.")
-                launcher = _start(broken, steps)
+                launcher = start(broken)
                 continue
             time.sleep(draws.uniform(0, 0.05))  # so that some land inside a save
             kind = draws.choice(["launcher", "rank", "worker"])
@@ -57,18 +68,18 @@ def main() -> None:
                 print(f"fault {dealt.total()}: {number.name} to a {kind}", flush=True)
                 time.sleep(0.5)
         if launcher.wait() != 0:
-            _finish(_start(broken, steps), broken)
+            _finish(start(broken), broken)
         torch.testing.assert_close(_state(broken), _state(whole), rtol=0, atol=0)
         if _rows(broken) != _rows(whole):
             sys.exit("The metrics differ.")
+        print("Weights:", json.loads((broken / "summary.json").read_text())["weights_hash"])
     print(f"After {options.faults} faults the weights, optimizer and metrics are identical.")
     print(", ".join(f"{count} {name}" for name, count in sorted(dealt.items())))
 
 
-def _start(run: Path, steps: int) -> subprocess.Popen[bytes]:
-    own = [f"schedule.length={steps}batches", f"hydra.run.dir={run}"]
+def _start(run: Path, overrides: list[str]) -> subprocess.Popen[bytes]:
     with run.with_suffix(".txt").open("w") as log:
-        command = [sys.executable, "-m", "evenstep", "train", *_OVERRIDES, *own]
+        command = [sys.executable, "-m", "evenstep", "train", *overrides, f"hydra.run.dir={run}"]
         return subprocess.Popen(command, stdout=log, stderr=log)
 
 

@@ -18,3 +18,5 @@ schedule:
   length: 1500batches
   validate_every: 250batches
   checkpoint_every: 250batches
+launch:
+  max_gpus: 1

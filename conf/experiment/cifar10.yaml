@@ -4,6 +4,8 @@ defaults:
   - override /dataset: cifar10
   - override /model: resnet18
 batch_size: 128
+cudnn_benchmark: true
+channels_last: true
 optimizer:
   lr: 0.1
   nesterov: false
@@ -13,3 +15,5 @@ schedule:
   length: 200epochs
   last_batch: short
   log_every: 100batches
+launch:
+  max_gpus: 1

@@ -14,3 +14,5 @@ optimizer:
 schedule:
   length: 15epochs
   log_every: 100batches
+launch:
+  max_gpus: 1

@@ -11,6 +11,8 @@ dataset:
   val_fraction: 0.2  # set it to 0 if the folder has a val/ of its own
 augment:
   scale: [0.5, 1.0]
+cudnn_benchmark: true
+channels_last: true
 optimizer:
   lr: 5e-4
 lr:
@@ -18,3 +20,5 @@ lr:
 schedule:
   length: 5epochs
   log_every: 10batches
+launch:
+  max_gpus: 1

@@ -7,6 +7,8 @@ defaults:
 batch_size: 256
 micro_batch_size: 32  # the per-GPU batch on 8 GPUs, so BatchNorm sees the same batches on fewer
 precision: bf16
+cudnn_benchmark: true
+channels_last: true
 optimizer:
   lr: 0.1
   nesterov: false

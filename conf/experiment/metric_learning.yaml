@@ -8,3 +8,5 @@ model:
   num_classes: 64  # the embedding's size
 schedule:
   length: 8epochs
+launch:
+  max_gpus: 1

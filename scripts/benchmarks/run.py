@@ -17,6 +17,7 @@ BENCHMARKS = {
     "epochs": loading.epoch_starts,
     "step": stepping.one_layer,
     "ddp": stepping.two_ranks,
+    "exact": stepping.exact,
     "samplers": scaling.samplers,
     "memory": scaling.memory,
     "resume": scaling.resume,

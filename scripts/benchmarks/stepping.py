@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext, redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,15 @@ import torch
 from measuring import Result, compare, pace, trained
 from torch import nn
 from torch.nn.functional import cross_entropy
+
+from evenstep.config.compose import compose
+from evenstep.config.request import read_request
+from evenstep.distributed.ranks import Joining, Ranks, join, torchrun_store
+from evenstep.experiment.attempt import run_attempt
+from evenstep.tracking.metrics_file import read_rows
+
+from evenstep_lab.datasets import fashion_sample
+from evenstep_lab.models import SmallCNN
 
 _STEPS, _BATCH = 4000, 32
 _READY = torch.randn(_BATCH, 16), torch.zeros(_BATCH, dtype=torch.int64)
@@ -100,42 +110,50 @@ def one_layer(rounds: int) -> Result:
     return compare("A whole step of a one-layer model (microseconds)", timed, "bare loop", rounds)
 
 
-def two_ranks(rounds: int) -> None:
+def two_ranks(rounds: int, what: str = "ddp") -> None:
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    subprocess.run([*torchrun, __file__, str(2 * rounds)], check=True)
+    subprocess.run([*torchrun, __file__, what, str(2 * rounds)], check=True)
 
 
-def _on_each_rank(rounds: int) -> None:
-    from evenstep.config.compose import compose
-    from evenstep.config.request import read_request
-    from evenstep.distributed.ranks import join, torchrun_store
-    from evenstep.experiment.attempt import run_attempt
-    from evenstep.tracking.metrics_file import read_rows
+def exact(rounds: int) -> None:
+    two_ranks(rounds, "exact")
 
-    from evenstep_lab.datasets import fashion_sample
-    from evenstep_lab.models import SmallCNN
 
-    ranks, steps = join("cpu", torchrun_store()), 100
-    data = torch.utils.data.DataLoader(fashion_sample("train"), 24, shuffle=True)
+def _trained_on(ranks: Ranks, *overrides: str) -> float:
+    with tempfile.TemporaryDirectory() as run, redirect_stdout(None):
+        run_attempt(compose(read_request([*overrides, f"hydra.run.dir={run}"]))[0], ranks, print)
+        return pace(read_rows(Path(run, "metrics.jsonl"))) if ranks.is_rank_zero else 1
+
+
+def _exact_on_each_rank(ranks: Ranks, rounds: int) -> None:
+    sizes = {"small_cnn": (60, 48), "resnet18": (6, 32)}
+    for model, (steps, batch_size) in sizes.items():
+        fixed = [*_quiet(steps), f"model={model}", f"batch_size={batch_size}"]
+        fixed += [f"micro_batch_size={batch_size // 4}", f"schedule.log_every={steps // 6}batches"]
+        timed = {
+            "exact=true": partial(_trained_on, ranks, *fixed, "exact=true"),
+            "without": partial(_trained_on, ranks, *fixed),
+        }
+        compare(
+            f"{model} on 2 ranks, in 4 micro-batches (images a second)", timed, "without", rounds
+        )
+
+
+def _ddp_on_each_rank(ranks: Ranks, rounds: int) -> None:
+    steps, data = 100, torch.utils.data.DataLoader(fashion_sample("train"), 24, shuffle=True)
     ready = [((images - 0.286) / 0.353, labels) for images, labels in data][:steps]
-
-    def ours() -> float:
-        with tempfile.TemporaryDirectory() as run, redirect_stdout(None):
-            run_attempt(
-                compose(read_request([*_quiet(steps), f"hydra.run.dir={run}"]))[0], ranks, print
-            )
-            return pace(read_rows(Path(run, "metrics.jsonl"))) if ranks.is_rank_zero else 1
-
     timed = {
-        "evenstep, loading too": ours,
+        "evenstep, loading too": partial(_trained_on, ranks, *_quiet(steps)),
         "by hand": lambda: (
             48 / _by_hand(nn.parallel.DistributedDataParallel(SmallCNN(10, 1)), ready)
         ),
     }
-    with nullcontext() if ranks.is_rank_zero else redirect_stdout(None):
-        compare("The small CNN on 2 ranks (images a second)", timed, "by hand", rounds)
-    torch.distributed.destroy_process_group()
+    compare("The small CNN on 2 ranks (images a second)", timed, "by hand", rounds)
 
 
 if __name__ == "__main__":
-    _on_each_rank(int(sys.argv[1]))
+    joined = join(Joining(), torchrun_store())
+    measure = {"ddp": _ddp_on_each_rank, "exact": _exact_on_each_rank}[sys.argv[1]]
+    with nullcontext() if joined.is_rank_zero else redirect_stdout(None):
+        measure(joined, int(sys.argv[2]))
+    torch.distributed.destroy_process_group()

@@ -86,7 +86,8 @@ class MetricLearning:
         An anchor is a record with both a positive and a negative in the micro-batch.
         """
         embeddings, labels = self.predict(model, batch).values()
-        with torch.autocast(embeddings.device.type, enabled=False):  # bf16 would merge near ones
+        # In bf16, distances that are near each other would become equal.
+        with torch.autocast("cuda" if labels.is_cuda else "cpu", enabled=False):
             distances = (2 - 2 * embeddings @ embeddings.T).clamp(min=1e-12).sqrt()
         alike = labels[:, None] == labels[None]
         positive = alike & ~torch.eye(len(labels), dtype=torch.bool, device=labels.device)

@@ -6,12 +6,12 @@ import sys
 from pathlib import Path
 
 from evenstep.config.job import Job
-from evenstep.distributed.ranks import join, torchrun_store
+from evenstep.distributed.ranks import Joining, join, torchrun_store
 from evenstep.errors import SharedError
 from evenstep.experiment.attempt import run_attempt
 
 if __name__ == "__main__":
-    ranks = join("cpu", torchrun_store())
+    ranks = join(Joining(), torchrun_store())
     for name, (fields, trouble) in json.loads(Path(sys.argv[1]).read_text()).items():
         os.environ["TOY_TROUBLE"] = trouble
         try:

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 
 import torch
 from torch import nn
@@ -43,6 +44,19 @@ class Stoppable:
             os.kill(os.getpid(), signal.SIGTERM)
         logits = self.logits(model, batch[0])
         return functional.cross_entropy(logits, batch[1], reduction="sum"), len(batch[1])
+
+
+class StopAt:
+    """A callback: a SIGTERM at one step, in a folder whose name starts with `broken`."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def after_step(self, context):
+        if context.step <= self.step and context.folder.name.startswith("broken"):
+            time.sleep(0.11 * (context.world_size > 1))  # so that the ranks vote at every step
+            if context.step == self.step:
+                os.kill(os.getpid(), signal.SIGTERM)
 
 
 def node(target, **arguments):

@@ -32,9 +32,9 @@ class Process:
     def output(self):
         return self.log.read_text()
 
-    def finish(self, status=0):
+    def finish(self, status=0, seconds=300):
         try:
-            assert self.popen.wait(300) == status or status is None, self.output
+            assert self.popen.wait(seconds) == status or status is None, self.output
         finally:
             self.popen.kill()
         wait_until(lambda: not self.family(), 45)

@@ -2,18 +2,25 @@
 
 import copy
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 from torch.nn import functional
 
-from evenstep.experiment.dry_run import dry_run
-from evenstep.experiment.wiring import build_experiment, build_learner
-from evenstep.training.batches import Batches
-from support.runs import assert_same_run, checkpoint, column, rows, steps_with, summary, weights
+from support.runs import (
+    ROOT,
+    checkpoint,
+    column,
+    rows,
+    steps_with,
+    summary,
+    weights,
+)
 from toys.data import Sentences, padded, point
 from toys.learning import Net
-from toys.running import TOY
+from toys.running import TOY, Process
 
 PLAIN = (*TOY, "sampler=sequential", "dataset.train.noisy=false", "lr=constant")
 
@@ -152,29 +159,8 @@ def test_an_option_reaches_the_forward_pass_and_trains_to_nearly_the_same_weight
     torch.testing.assert_close(ours, plain, rtol=0, atol=0.05)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_on_a_gpu_a_deterministic_run_repeats_to_the_bit(cli):
-    for run in ("first", "second"):
-        cli(
-            "train",
-            "deterministic=true",
-            "launch.nproc=1",
-            "schedule.length=30batches",
-            f"hydra.run.dir={run}",
-        )
-    assert_same_run("first", "second")
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_on_a_gpu_a_step_that_does_not_log_waits_for_nothing():
-    for factory in dry_run(["launch.nproc=1", "clip_grad_norm=1", "ema_decay=0.9"]):
-        experiment = build_experiment(factory)
-        learner, pipeline = build_learner(experiment), experiment.pipeline
-        (batches := Batches(pipeline.stream, pipeline.loader, factory.ranks.device)).start(0)
-        try:
-            for step in range(1, 6):
-                learner.update(step, batches, 1, 48, 0)
-                torch.cuda.set_sync_debug_mode("error")
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        assert learner.take_metrics()["train/loss"] > 0
+@pytest.mark.slow
+def test_the_gpu_check_passes_on_whatever_device_there_is():
+    Process(sys.executable, ROOT / "scripts/gpu_check.py").finish(seconds=600)
+    report = Path("gpu-check.md").read_text()
+    assert report.count("| passed |") >= 15 and "x the loop by hand" in report

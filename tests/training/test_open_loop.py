@@ -1,8 +1,6 @@
 """Sums, phases, hooks and rates, against plain PyTorch loops on the same batches."""
 
 import math
-import os
-import signal
 from pathlib import Path
 
 import pytest
@@ -15,7 +13,7 @@ from evenstep.rng import seed_globals
 from evenstep.training import from_mean
 from support.files import put
 from support.runs import assert_same_run, checkpoint, column, rows, steps_with, summary, weights
-from toys.own import Blobs, Stoppable, batches, mlp, node, own
+from toys.own import Blobs, StopAt, Stoppable, batches, mlp, node, own
 from toys.ranks import own_on_ranks
 
 RUN, EACH = "hydra.run.dir=run", "schedule.log_every=1batch"
@@ -37,17 +35,6 @@ def plain_step(model, optimizers, batch, clip=math.inf):
     for optimizer in optimizers:
         optimizer.step()
     return float(norm)
-
-
-class StopAt:
-    """A SIGTERM to this rank at one step."""
-
-    def __init__(self, step):
-        self.step = step
-
-    def after_step(self, context):
-        if context.step == self.step and context.folder.name.startswith("broken"):
-            os.kill(os.getpid(), signal.SIGTERM)
 
 
 def with_callbacks(**callbacks):

@@ -16,7 +16,7 @@ def profile(options: argparse.Namespace, arguments: list[str]) -> int:
     require_at_least("--seconds", options.seconds, 1)
     for factory in dry_run(arguments):
         print(f"Measuring for about {options.seconds:g} seconds.", file=sys.stderr)
-        with redirect_stdout(sys.stderr):  # a dataset may print
+        with redirect_stdout(sys.stderr), factory.torch_switches():  # a dataset may print
             found = Profiler(factory).findings(options.seconds)
         print(json.dumps(found, indent=2) if options.json else findings_text(found))
     return 0

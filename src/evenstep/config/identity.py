@@ -28,6 +28,15 @@ NEUTRAL: dict[str, Any] = {
     "augment.*masks": True,
     "launch.stall_limit": None,
     "resolvers": {},
+    "exact": False,
+    "tf32": None,
+    "cudnn_benchmark": False,
+    "channels_last": False,
+    "sync_batchnorm": False,
+    "compile_mode": None,
+    "launch.max_gpus": None,
+    "launch.backend": "auto",
+    "launch.collective_timeout": None,
     "optimizers": {},
     "callbacks": {},
     "test_at_end": False,
@@ -52,6 +61,7 @@ TARGET_ALIASES = {
 FREE_AT_RESUME = (
     *("launch", "loader", "logger", "checkpoint", "compile", "search", "val_batch_size"),
     *("find_unused_parameters", "dataset.download", "parent.run", "resolvers"),
+    *("cudnn_benchmark", "channels_last", "compile_mode"),
     *("test_at_end", "callbacks.samples", "callbacks.profiler", "callbacks.memory"),
     *("schedule.log_every", "schedule.checkpoint_every", "schedule.validate_every"),
 )
@@ -73,6 +83,7 @@ DEFINES_THE_STREAM = ("dataset", "sampler", "seed")
 NOT_IN_A_DIGEST = (
     *("hydra", "logger", "search", "resolvers"),
     *("launch.slots", "launch.max_restarts", "launch.time_limit", "launch.stall_limit"),
+    *("launch.max_gpus", "launch.collective_timeout", "cudnn_benchmark", "channels_last"),
 )
 # And of these. They are in the digest of format 1, so such a job is found by its saved config.
 NOT_IN_A_JOB = (
@@ -109,6 +120,12 @@ def differences(
         if not (key in old_links and old_links[key] == new_links.get(key))
         if not (key in new_links and key not in before and _added(key) is not None)
     }
+
+
+def refused_at_resume(changes: Differences, config: Config) -> Differences:
+    """Of the changes that are not free. Under `exact`, the cut of a batch defines the result."""
+    noted = (key for key in NOTED_AT_RESUME if key != "micro_batch_size" or not config.get("exact"))
+    return without(changes, tuple(noted))
 
 
 def is_same_job(changes: Differences, varied: tuple[str, ...]) -> bool:

@@ -9,6 +9,7 @@ from evenstep.clock import Schedule
 from evenstep.clock.durations import DurationText, wall_time
 from evenstep.config.job import Job
 from evenstep.config.typecheck import checked_arguments
+from evenstep.distributed.ranks import Joining
 from evenstep.errors import UserError, require_at_least, require_at_most
 from evenstep.names import is_under
 from evenstep.sources.splits import Holdout
@@ -35,17 +36,26 @@ class DatasetConfig(Holdout):
 class LaunchConfig:
     nproc: int | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    max_gpus: int | None = None
+    backend: Literal["auto", "gloo"] = "auto"
+    collective_timeout: DurationText | None = None
     max_restarts: int = 0
     time_limit: DurationText | None = None
     stall_limit: DurationText | None = None
     slots: int | None = None
 
     def __post_init__(self) -> None:
-        for key, least in {"nproc": 1, "max_restarts": 0, "slots": 1}.items():
+        for key, least in {"nproc": 1, "max_gpus": 1, "max_restarts": 0, "slots": 1}.items():
             if (value := getattr(self, key)) is not None:
                 require_at_least(f"launch.{key}", value, least)
         require_at_most("launch.nproc", self.nproc or 1, 1024)
         wall_time("launch.stall_limit", self.stall_limit)
+        wall_time("launch.collective_timeout", self.collective_timeout)
+
+    @property
+    def joining(self) -> Joining:
+        timeout = wall_time("launch.collective_timeout", self.collective_timeout)
+        return Joining(self.device, self.backend == "gloo", timeout)
 
     @property
     def gpus(self) -> int:
@@ -53,7 +63,7 @@ class LaunchConfig:
 
     @property
     def ranks(self) -> int:
-        return self.nproc or self.gpus or 1
+        return self.nproc or min(self.gpus, self.max_gpus or self.gpus) or 1
 
 
 @dataclass(frozen=True)
@@ -85,9 +95,12 @@ class SearchConfig:
 @dataclass(frozen=True, kw_only=True)
 class Settings(StepConfig):
     batch_size: int
-    micro_batch_size: int | None = None
     val_batch_size: int | None = None
     deterministic: bool = False
+    tf32: bool | None = None
+    cudnn_benchmark: bool = False
+    channels_last: bool = False
+    sync_batchnorm: bool = False
     test_at_end: bool = False
     dataset: DatasetConfig
     schedule: Schedule

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import distributed as dist
@@ -44,7 +44,7 @@ class Ranks:
             content = mine if rank == self.rank else torch.empty(size, dtype=torch.uint8)
             if size:
                 dist.broadcast(content, rank, group=self.host_group)
-            values.append(_deserialized(content))
+            values.append(value if rank == self.rank else _deserialized(content))
         return values
 
     def gather(self, value: Any) -> list[Any]:
@@ -141,18 +141,38 @@ def torchrun_store() -> dist.Store:
     return store
 
 
-def join(device_kind: str, store: dist.Store | None) -> Ranks:
+class Joining(NamedTuple):
+    device: str = "cpu"  # or auto, cuda
+    uses_gloo: bool = False  # on GPUs too, which several ranks can then share
+    timeout: float | None = None  # of a collective, in seconds
+
+    def device_of(self, local_rank: int) -> torch.device:
+        shares = self.uses_gloo and self.device != "cpu" and torch.cuda.device_count()
+        return pick_device(self.device, local_rank % shares if shares else local_rank)
+
+
+def join(how: Joining, store: dist.Store | None) -> Ranks:
     """Joins the ranks that torchrun started or, with no store, is the only one."""
     local_rank = 0 if store is None else int(os.environ["LOCAL_RANK"])
-    device = pick_device(device_kind, local_rank)
-    if device.type == "cuda":
+    if (device := how.device_of(local_rank)).type == "cuda":
         torch.cuda.set_device(device)
     if store is None:
         return Ranks(device=device)
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
-    host_group: Any = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
+    backend = "nccl" if device.type == "cuda" and not how.uses_gloo else "gloo"
+    timeout = None if how.timeout is None else timedelta(seconds=how.timeout)
+    try:
+        dist.init_process_group(
+            backend, timeout=timeout, store=store, rank=rank, world_size=world_size
+        )
+        host_group: Any = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
+    except RuntimeError as error:
+        if "gloo" not in str(error).lower():
+            raise
+        raise UserError(
+            f"gloo, which the ranks use beside NCCL too, could not connect them: {error}\nSet "
+            "GLOO_SOCKET_IFNAME to the network interface that joins the nodes, such as eth0."
+        ) from error
     if sys.version_info < (3, 12):
         # There, a loader worker deadlocks if it is forked just as one of gloo's threads enters
         # Python, which they do to free a finished collective's tensors. So let them finish.

@@ -14,7 +14,7 @@ from evenstep.experiment.factory import Factory
 from evenstep.experiment.fork import inherit
 from evenstep.experiment.outcome import (
     already_finished,
-    explained_by_loaders,
+    explained_errors,
     give_up,
     train_to_outcome,
 )
@@ -28,7 +28,6 @@ from evenstep.sources.contents import Contents, contents_of_splits
 from evenstep.tracking.console import Console
 from evenstep.tracking.output import RunLog, showing_logs, teeing
 from evenstep.tracking.run_folder import RunFolder
-from evenstep.training.determinism import deterministic_algorithms
 from evenstep.training.run import Run
 from evenstep.training.watchdog import Watchdog
 
@@ -46,11 +45,10 @@ def run_attempt(job: Job, ranks: Ranks, on_hang: Callable[[Exception], None]) ->
         cleanup.enter_context(teeing(log, f"[{job.name}] " if job.side_by_side else ""))
         if not configure_logging(job.hydra):
             cleanup.enter_context(showing_logs(log, job.hydra["verbose"]))
-        if factory.settings.deterministic:
-            cleanup.enter_context(deterministic_algorithms())
+        cleanup.enter_context(factory.torch_switches())
         watchdog = Watchdog(ranks, job.deadline, on_hang)
         cleanup.enter_context(watchdog.watching())
-        cleanup.enter_context(explained_by_loaders(factory))
+        cleanup.enter_context(explained_errors(factory))
 
         experiment, data = _build_on_local_rank_zero_first(factory, resume)
         watchdog.beat()
@@ -61,7 +59,7 @@ def run_attempt(job: Job, ranks: Ranks, on_hang: Callable[[Exception], None]) ->
         plan, inherited = _plan_and_check(experiment, folder, resume, data)
         run = build_run(experiment, console, watchdog)
         cleanup.callback(run.batches.close)
-        _restore(run, resume.checkpoint or inherited)
+        restore(run, resume.checkpoint or inherited)
         run.data, run.checkpoints.last_step = data, resume.last_step
         run.check_state_is_loadable()
         check_ranks_agree(experiment)
@@ -127,7 +125,7 @@ def _plan_and_check(
     return plan, ranks.broadcast(inherited)
 
 
-def _restore(run: Run, state: dict[str, Any] | None) -> None:
+def restore(run: Run, state: dict[str, Any] | None) -> None:
     if state is not None:
         try:
             run.load_state_dict(run.state_dict() | state)

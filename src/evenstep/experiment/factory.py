@@ -1,7 +1,7 @@
 """Makes the object that each config group names. `wiring.py` puts them together."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from functools import cached_property
 from typing import Any
 
@@ -29,6 +29,8 @@ from evenstep.sources.labels import classes_of, targets_of
 from evenstep.sources.parts import parts_of
 from evenstep.sources.splits import Splits, choose_splits, is_iterable, length_of
 from evenstep.training import Task
+from evenstep.training.backends import torch_switches
+from evenstep.training.gpu import fused_options, with_channels_last
 from evenstep.training.optimization import check_needs_no_closure
 from evenstep.training.optimizer_specs import OptimizerSpec, read_specs
 from evenstep.training.pipeline import Pipeline, build_pipeline, check_sampler_for_iterable
@@ -49,6 +51,12 @@ class Factory:
     def close(self) -> None:
         for loader in self.loaders:
             loader.close()
+
+    def torch_switches(self) -> AbstractContextManager[None]:
+        settings = self.settings
+        one_thread = settings.exact and self.ranks.device.type == "cpu"
+        deterministic = settings.deterministic or settings.exact
+        return torch_switches(deterministic, one_thread, settings.tf32, settings.cudnn_benchmark)
 
     def dataset(self, split: str) -> Any:
         """`train`, `val`, `test` or `extra_val.NAME`."""
@@ -103,7 +111,7 @@ class Factory:
                 records_per_epoch=lambda: plan.ruler.records_per_epoch,
             )
 
-        feed = self._feed(dataset, augment, training=True)
+        feed = self._feed(dataset, augment, True, settings.batch_size)
         slicing = Slicing(self.world_size, settings.micro_batch_size)
         return build_pipeline(feed, plan, make_sampler, self.loader, slicing, self.ranks.rank)
 
@@ -116,7 +124,7 @@ class Factory:
     def model(self) -> nn.Module:
         if not isinstance(model := self._instantiate_seeded("model"), nn.Module):
             raise UserError(f"model made a {type(model).__name__}, which is not a torch.nn.Module.")
-        return model
+        return with_channels_last(model) if self.settings.channels_last else model
 
     def task(self) -> Task:
         return checked_task(self._instantiate_seeded("task"))
@@ -130,8 +138,11 @@ class Factory:
     def optimizer_specs(self) -> dict[str, OptimizerSpec]:
         return read_specs(self._node("optimizer"), self._node("optimizers"))
 
-    def optimizer(self, spec: OptimizerSpec, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-        make = instantiate({**spec.node, "_partial_": True}, spec.key)
+    def optimizer(
+        self, spec: OptimizerSpec, groups: list[dict[str, Any]], is_sparse: bool = False
+    ) -> torch.optim.Optimizer:
+        fused = fused_options(target_of(spec.node, spec.key), spec.node, groups, is_sparse)
+        make = instantiate({**spec.node, **fused, "_partial_": True}, spec.key)
         with config_errors(spec.key):
             try:
                 optimizer = make(groups or [{"params": []}])  # a hook may unfreeze its parameters
@@ -148,15 +159,15 @@ class Factory:
     def first_batch(self, dataset: Any, augment: Augment, size: int) -> Any:
         """The first records, as validation would get them."""
         size = min(size, length_of(dataset) or size)
-        with closing(self.loader(self._feed(dataset, augment, training=False))) as loader:
+        with closing(self.loader(self._feed(dataset, augment, False, size))) as loader:
             return next(iter(loader.batches(one_pass(size, size, 0, 1))))[1]
 
     def validation(self, dataset: Any, split: str, augment: Augment, task: Task) -> Validation:
         settings, ranks = self.settings, self.ranks
-        loader = self.loader(self._feed(dataset, augment, training=False))
         size = ENDLESS if is_iterable(dataset) else len(dataset)
         share = -(-settings.batch_size // self.world_size)
         batch_size = settings.val_batch_size or settings.micro_batch_size or share
+        loader = self.loader(self._feed(dataset, augment, False, batch_size))
 
         def batches() -> Iterator[Loaded]:
             return loader.batches(one_pass(size, batch_size, ranks.rank, ranks.world_size))
@@ -176,15 +187,14 @@ class Factory:
 
         return map_texts(tree, fill)
 
-    def _feed(self, dataset: Any, augment: Augment, training: bool) -> Feed:
+    def _feed(self, dataset: Any, augment: Augment, training: bool, size: int) -> Feed:
         settings, collate = self.settings, None
         if (node := settings.dataset.collate) is not None:
             # A function is the collate_fn itself. A class makes one.
             is_function = not isinstance(target_of(node, "dataset.collate"), type)
             collate = instantiate({"_partial_": is_function, **node}, "dataset.collate")
-        sizes = settings.batch_size, settings.val_batch_size or 0, settings.micro_batch_size or 0
         device = self.ranks.device
-        return Feed(dataset, settings.seed, augment, collate, training, device, None, max(sizes))
+        return Feed(dataset, settings.seed, augment, collate, training, device, None, size)
 
     def _node(self, group: str) -> Config:
         return self.with_facts({group: getattr(self.settings, group)})[group]

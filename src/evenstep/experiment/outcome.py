@@ -1,8 +1,11 @@
 """Runs the loop, and records and prints how it ended."""
 
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
+
+import torch
 
 from evenstep.config.job import Job, Outcome
 from evenstep.distributed.ranks import Ranks
@@ -22,7 +25,7 @@ def train_to_outcome(
     experiment: Experiment, run: Run, folder: RunFolder, save_first: bool
 ) -> Outcome:
     try:
-        with explained_by_loaders(experiment.factory):
+        with explained_errors(experiment.factory):
             if save_first:
                 run.save()
             status = train(run)
@@ -61,14 +64,38 @@ def give_up(
 
 
 @contextmanager
-def explained_by_loaders(factory: Factory) -> Iterator[None]:
+def explained_errors(factory: Factory) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         for loader in factory.loaders:
             if clearer := loader.explain(error):
                 raise clearer from error
+        if clearer := _explained_by_device(error, factory):
+            raise clearer from error
         raise
+
+
+def _explained_by_device(error: Exception, factory: Factory) -> UserError | None:
+    settings, cause = factory.settings, str(error).partition("\n")[0]
+    if isinstance(error, RuntimeError) and "does not have a deterministic implementation" in cause:
+        return UserError(
+            f"{cause.split()[0]} is not repeatable on this device, which deterministic and exact "
+            "need.\nReplace it, as adaptive pooling by a mean, or bilinear by nearest resizing."
+        )
+    if not isinstance(error, torch.OutOfMemoryError):
+        return None
+    frames = traceback.extract_tb(error.__traceback__)
+    size, key = settings.micro_batch_size, "micro_batch_size"
+    if any(frame.name == "gather" and "validation" in frame.filename for frame in frames):
+        size, key = settings.val_batch_size or size, "val_batch_size"
+    size = size or -(-settings.batch_size // factory.world_size)
+    fix = (
+        f"Try {key}={size // 2}" if size > 1 else "Even one record is too much. Try precision=bf16"
+    )
+    if key == "micro_batch_size" and size > 1:
+        fix += ", which keeps batch_size. `evenstep profile` finds the largest that fits"
+    return UserError(f"out of memory with {size} record(s) at a time: {cause}\n{fix}.")
 
 
 def already_finished(
@@ -108,6 +135,8 @@ def _result(summary: dict[str, Any], folder: RunFolder) -> str:
         lines.append(f"Best: {best['metric']} {best[best['metric']]:.4f}, at step {best['step']}")
     elif not best and "val/records" in summary["last"]:
         lines.append("There is no best.pt: the best metric was never reported as a number.")
+    if summary.get("weights_hash"):
+        lines.append(f"Weights: {summary['weights_hash']}")
     return "\n".join([*lines, f"The run is in {folder}"])
 
 

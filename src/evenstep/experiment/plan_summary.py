@@ -8,8 +8,8 @@ from evenstep.attributes import find_inside
 from evenstep.clock import Plateau
 from evenstep.clock.plan import Event
 from evenstep.clock.schedulers import TorchScheduler
+from evenstep.distributed.tree import walk
 from evenstep.experiment.plan_text import plan_text
-from evenstep.experiment.preflight import BATCH_NORMS
 from evenstep.experiment.record_checks import Findings
 from evenstep.experiment.wiring import Experiment
 from evenstep.interfaces import original, overrides
@@ -18,6 +18,8 @@ from evenstep.sources.splits import is_iterable, length_of
 from evenstep.sources.unlabelled import describe_inputs
 from evenstep.training import Callback
 from evenstep.training.best import Best
+from evenstep.training.exact import shares_of
+from evenstep.training.gpu import BATCH_NORMS
 from evenstep.training.task import module_of, phases_of
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
@@ -69,6 +71,7 @@ def summarize(experiment: Experiment, findings: Findings) -> dict[str, Any]:
             *stream.sampler.notes(),
             *loader.notes(),
             *_notes(experiment),
+            *_exact_notes(experiment),
             *_module_notes(experiment),
             *_loop_notes(experiment),
             *findings.notes,
@@ -136,7 +139,28 @@ def _notes(experiment: Experiment) -> list[str]:
         return []
     return [
         f"With {' and '.join(found)}, the weights depend on the number of ranks. "
-        "Set micro_batch_size to remove that."
+        "Set micro_batch_size to leave only rounding, and exact=true to remove that too."
+    ]
+
+
+def _exact_notes(experiment: Experiment) -> list[str]:
+    settings, factory, notes = experiment.settings, experiment.factory, []
+    if settings.cudnn_benchmark and (settings.exact or settings.deterministic):
+        notes.append("cudnn_benchmark is off, since its choice of kernels is not repeatable.")
+    if not settings.exact or settings.micro_batch_size is None:
+        return notes
+    shares = shares_of(settings.batch_size, settings.micro_batch_size, factory.world_size)
+    # While it accumulates, or else while it exchanges: what it sends and what it receives.
+    walks = [walk(each, sum(map(len, shares))) for each in shares]
+    received = sum(len(nodes) for nodes, _ in walks) / factory.world_size
+    copies = max(max(held, len(nodes) + received) for nodes, held in walks) - 1
+    size = sum(each.nbytes for each in experiment.grouping.names if each.requires_grad) / 2**20
+    threads = " Each rank computes on one thread." if factory.ranks.device.type == "cpu" else ""
+    return [
+        *notes,
+        "exact: the bits are the same on any number of ranks. That takes up to "
+        f"{copies * size:,.2f} MiB more on each, for {copies:.3g} more copies of the "
+        f"gradient.{threads}",
     ]
 
 

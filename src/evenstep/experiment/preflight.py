@@ -9,12 +9,11 @@ from evenstep.experiment.wiring import Experiment
 from evenstep.serialization import without_numpy
 from evenstep.sources.labels import classes_of
 from evenstep.sources.splits import check_same_classes
+from evenstep.training.gpu import BATCH_NORMS
 from evenstep.training.modes import Modes
-from evenstep.training.modules import roots_of, sparse_embeddings
+from evenstep.training.modules import named_modules, roots_of, sparse_embeddings
 from evenstep.training.optimizer_specs import check_phases
 from evenstep.training.task import can_evaluate, phases_of
-
-BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 def preflight(experiment: Experiment) -> None:
@@ -23,6 +22,8 @@ def preflight(experiment: Experiment) -> None:
     _check_optimizers(experiment)
     _check_scoring(experiment)
     _check_modules(experiment)
+    _check_sync_batchnorm(experiment)
+    _check_exact(experiment)
     _check_batch_norm_on_one_record(experiment)
 
 
@@ -81,6 +82,35 @@ def _check_modules(experiment: Experiment) -> None:
                 f"the {name} has an embedding with sparse=True, and NCCL cannot all-reduce sparse "
                 "gradients.\nSet sparse=False, or launch.nproc=1."
             )
+
+
+def _check_sync_batchnorm(experiment: Experiment) -> None:
+    factory, slicing = experiment.factory, experiment.pipeline.stream.slicing
+    if not experiment.settings.sync_batchnorm:
+        return
+    if experiment.settings.exact:
+        raise UserError("exact=true cannot be combined with sync_batchnorm=true. Turn one off.")
+    if any(len({*map(len, slicing.sizes(n))}) > 1 for n in experiment.plan.ruler.batch_sizes):
+        raise UserError(
+            "sync_batchnorm=true needs as many micro-batches on every rank.\nMake batch_size a "
+            "multiple of micro_batch_size times the ranks, with schedule.last_batch=carry."
+        )
+    if factory.world_size > 1 and factory.ranks.device.type == "cpu":
+        raise UserError("sync_batchnorm=true needs GPUs on several ranks. Set launch.nproc=1.")
+
+
+def _check_exact(experiment: Experiment) -> None:
+    for name, module in named_modules(experiment.modes.roots) if experiment.settings.exact else ():
+        is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        obstacles = {
+            "is a SyncBatchNorm, whose statistics span the ranks": isinstance(
+                module, nn.SyncBatchNorm
+            ),
+            "has sparse=True": is_table and module.sparse,
+            "has max_norm, and so changes its weight on one rank": is_table and module.max_norm,
+        }
+        for obstacle in filter(obstacles.get, obstacles):
+            raise UserError(f"exact=true cannot hold, since {name} {obstacle}.\nChange either.")
 
 
 def _check_batch_norm_on_one_record(experiment: Experiment) -> None:

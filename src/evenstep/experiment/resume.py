@@ -43,7 +43,7 @@ def find_resume_state(folder: RunFolder, job: Job) -> ResumeState:
     saved, summary = SavedRun.open(folder.path), folder.read_summary()
     differences = saved.differences(job)
     changed = identity.without(differences, identity.FREE_AT_RESUME)
-    if refused := identity.without(changed, identity.NOTED_AT_RESUME):
+    if refused := identity.refused_at_resume(changed, job.config):
         raise UserError(
             f"{folder.path} holds another experiment:\n{_listed(refused)}\n"
             f"To branch off it: {command('fork', folder)} KEY=VALUE. "
@@ -59,6 +59,12 @@ def find_resume_state(folder: RunFolder, job: Job) -> ResumeState:
                 f"To lengthen it: {command('resume', folder)} schedule.length=... "
                 "To start afresh, use another hydra.run.dir."
             )
+    if job.config.get("exact"):
+        notes += [
+            f"{key} has changed, so the bits may differ from an unbroken run's."
+            for key in ("channels_last", "val_batch_size", "loader._target_")
+            if key in differences
+        ]
     if "compile" in differences:
         notes.append("compile has changed, and with it the rounding and dropout's draws.")
     newest = checkpoints.newest_intact(notes.append)

@@ -23,10 +23,11 @@ from evenstep.training.batches import Batches
 from evenstep.training.best import Best
 from evenstep.training.checkpoints import Checkpoints
 from evenstep.training.context import Context, Data
+from evenstep.training.gpu import with_sync_batchnorm
 from evenstep.training.hooks import Hooks
 from evenstep.training.learner import Learner
 from evenstep.training.modes import Modes
-from evenstep.training.modules import roots_of
+from evenstep.training.modules import roots_of, sparse_embeddings
 from evenstep.training.optimization import Optimization
 from evenstep.training.param_groups import Grouping
 from evenstep.training.pipeline import Pipeline
@@ -45,6 +46,8 @@ def build_experiment(factory: Factory) -> "Experiment":
     augment = factory.augment(plan)
     pipeline = factory.pipeline(splits.train, plan, augment)
     model = factory.model()
+    if settings.sync_batchnorm and factory.world_size > 1:
+        model = with_sync_batchnorm(model)
     task = factory.task()
     initialize_lazy_modules(model, task, factory, pipeline)
     roots = roots_of(model, module_of(task))
@@ -99,10 +102,11 @@ def build_learner(experiment: "Experiment") -> Learner:
     for root in modes.roots.values():
         root.to(factory.ranks.device)
     modes.train()
-    optimizations = {}
+    optimizations, is_sparse = {}, any(map(sparse_embeddings, modes.roots.values()))
     for name, spec in grouping.specs.items():
         groups = grouping.for_optimizer(spec.lr, name)
-        optimizations[name] = Optimization(name, factory.optimizer(spec, groups), grouping, spec.lr)
+        optimizer = factory.optimizer(spec, groups, is_sparse)
+        optimizations[name] = Optimization(name, optimizer, grouping, spec.lr)
     parts = experiment.task, modes, grouping, optimizations, experiment.lr_curve
     return Learner(*parts, factory.settings, factory.ranks)
 

@@ -18,7 +18,7 @@ import torch
 
 from evenstep.config.job import Job, Outcome
 from evenstep.config.settings import LaunchConfig, read_settings
-from evenstep.distributed.ranks import join, pick_device
+from evenstep.distributed.ranks import join
 from evenstep.environment import environment
 from evenstep.experiment.work import do_job
 from evenstep.launch.callbacks import with_job_callbacks
@@ -49,13 +49,13 @@ def run_job(job: Job) -> Outcome:
 
 def _run(job: Job) -> Outcome:
     launch = read_settings(job).launch
-    pick_device(launch.device, launch.ranks - 1)
+    launch.joining.device_of(launch.ranks - 1)
     if launch.ranks > 1 or launch.max_restarts:
         return _Launcher(job, launch).run()
     if threads := job.env.get("OMP_NUM_THREADS"):  # torch read the variable when it was imported
         torch.set_num_threads(int(threads))
     with handling(STOP_SIGNALS, _stop_early):
-        return do_job(job, join(launch.device, None), _exit_hung)
+        return do_job(job, join(launch.joining, None), _exit_hung)
 
 
 def _exit_hung(error: Exception) -> None:

@@ -46,6 +46,7 @@ def run_rank(make_job: Callable[[], "Job"], exchange: Path | None = None) -> "Ou
     from torch import distributed as dist
 
     from evenstep.config.job import Outcome
+    from evenstep.config.settings import read_settings
     from evenstep.distributed.ranks import join, torchrun_store
     from evenstep.experiment.work import do_job
     from evenstep.launch.callbacks import with_job_callbacks
@@ -69,7 +70,7 @@ def run_rank(make_job: Callable[[], "Job"], exchange: Path | None = None) -> "Ou
         os.environ.update(job.env)  # before CUDA starts
         if os.environ["RANK"] == "0":
             shared_store.compare_set("evenstep/folder", "", job.folder)
-        ranks = join(job.config["launch"]["device"], store)
+        ranks = join(read_settings(job).launch.joining, store)
         failure.folder = shared_store.get("evenstep/folder").decode()
         if ranks.is_rank_zero and failure.folder != job.folder:  # after a restart
             job.remove_folder_if_empty()

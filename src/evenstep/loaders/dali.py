@@ -3,6 +3,7 @@
 import io
 from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from importlib.util import find_spec
 from typing import Any
 
@@ -19,6 +20,15 @@ from evenstep.samplers.stream import MicroBatch
 from evenstep.sources.arrays import ArrayDataset, as_tensor, widened
 from evenstep.sources.decoding import decode
 from evenstep.sources.image_files import ImageFiles
+
+
+class _Source:
+    """DALI iterates it anew after a reset, by when it has the next pass's inputs."""
+
+    inputs: Iterator[list[Any]]
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        yield from self.inputs
 
 
 class Dali(Loader):
@@ -52,22 +62,24 @@ class Dali(Loader):
         check_counts(workers, prefetch)
         self.feed, self.workers, self.prefetch = feed, max(workers, 1), prefetch
         self.augment: Any = feed.image_augment
+        self._idle: tuple[Any, _Source] | None = None
         self.resizes = type(self.augment) is ResizedCrop
         self.description = f"dali ({self.workers} thread(s) per rank, on the {feed.device.type})"
 
     def batches(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Loaded]:
         pending: deque[MicroBatch] = deque()
-
-        def inputs() -> Iterator[list[Any]]:
-            for micro_batch in micro_batches:
-                pending.append(micro_batch)
-                yield self._inputs(micro_batch)
-
-        pipeline = self._pipeline(inputs())
+        # A pass that ran to its end leaves its pipeline for the next one.
+        (pipeline, source), self._idle = self._idle or (None, _Source()), None
+        source.inputs = self._read_ahead(micro_batches, pending)
+        if pipeline is None:
+            pipeline = self._pipeline(source)
+        else:
+            pipeline.reset()
         while True:
             try:
                 images = torch.from_dlpack(pipeline.run()[0].as_tensor())
             except StopIteration:
+                self._idle = pipeline, source
                 return
             except RuntimeError:
                 for micro_batch in pending:  # reread without DALI, to name the bad record
@@ -77,6 +89,23 @@ class Dali(Loader):
             labels = self.feed.source.targets[self.feed.in_source(micro_batch.records)]
             batch = [images, widened(as_tensor(labels))]
             yield self.feed.deliver(batch, micro_batch, augmented=True)
+
+    def close(self) -> None:
+        self._idle = None
+
+    def _read_ahead(
+        self, micro_batches: Iterable[MicroBatch], pending: deque[MicroBatch]
+    ) -> Iterator[list[Any]]:
+        """In threads, since DALI calls its source on the thread that trains."""
+        reads: deque[Future[list[Any]]] = deque()
+        with ThreadPoolExecutor(self.prefetch, "evenstep-reader") as pool:
+            for micro_batch in micro_batches:
+                pending.append(micro_batch)
+                reads.append(pool.submit(self._inputs, micro_batch))
+                if len(reads) > self.prefetch:
+                    yield reads.popleft().result()
+            while reads:
+                yield reads.popleft().result()
 
     def _inputs(self, micro_batch: MicroBatch) -> list[Any]:
         """The images, and for each the corner and shape of its crop, its flip and any new size."""
@@ -109,7 +138,7 @@ class Dali(Loader):
             raise self.feed.record_error(record, error) from error
         return np.frombuffer(content, np.uint8), shape
 
-    def _pipeline(self, inputs: Iterator[list[Any]]) -> Any:
+    def _pipeline(self, inputs: _Source) -> Any:
         from nvidia.dali import Pipeline, fn, types
 
         device = self.feed.device
@@ -128,7 +157,7 @@ class Dali(Loader):
         with pipeline:
             count, layouts = 4 + self.resizes, ["" if self.has_files else "HWC"]
             images, corners, shapes, flips, *size = fn.external_source(
-                inputs, count, layout=layouts
+                inputs, count, layout=layouts, cycle="raise"
             )
             window = {"start": corners, "shape": shapes, "axes": [0, 1]}
             where = "mixed" if on_gpu else "cpu"

@@ -10,9 +10,9 @@ import torch
 from torch.utils.data import default_collate
 
 from evenstep.augment import Augment, Mix, Place
-from evenstep.containers import to_device
 from evenstep.errors import UserError, require_at_least, require_at_most
 from evenstep.loaders.base import Loaded
+from evenstep.loaders.upload import upload
 from evenstep.rng import Ints, seed_globals
 from evenstep.samplers.stream import MicroBatch
 from evenstep.sources.arrays import ArrayDataset
@@ -129,7 +129,7 @@ class Feed:
         `augmented` says that the loader has done the work of `image_augment` itself.
         """
         if self.device.type != "cpu":
-            batch = to_device(batch, self.device)
+            batch = upload(batch, self.device)
         if augmented and type(self.augment) is not Mix:
             return micro_batch, batch
         place = self.place(micro_batch.positions, micro_batch.batch_start)

@@ -1,5 +1,7 @@
 """Array datasets, gathered and augmented a micro-batch at a time on the training device."""
 
+import re
+import weakref
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any, cast
@@ -13,6 +15,7 @@ from evenstep.errors import UserError
 from evenstep.loaders.base import Loaded, Loader
 from evenstep.loaders.buffers import Buffers
 from evenstep.loaders.feed import Feed
+from evenstep.loaders.upload import upload
 from evenstep.rng import Ints
 from evenstep.samplers.stream import MicroBatch
 from evenstep.sources.arrays import ArrayDataset, as_tensor, unit_range, widened
@@ -93,16 +96,35 @@ class Memory(Loader):
         if device.type != "cuda":
             return columns
         room = _MAX_GPU_MEMORY_FRACTION * torch.cuda.get_device_properties(device).total_memory
-        if sum(column.nbytes for column in columns) > room:
+        # CUDA cannot index the wider unsigned types.
+        is_unsigned = any(re.search("uint[136]", str(column.dtype)) for column in columns)
+        if is_unsigned or sum(column.nbytes for column in columns) > room:
             return columns
-        return [(as_tensor(column) if is_arrays else column).to(device) for column in columns]
+        return [_uploaded(column, device) for column in columns]
+
+
+# By the identity of the host's array: training and held-out validation share one copy.
+_ON_DEVICE: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+_UPLOAD_BYTES = 2**26
+
+
+def _uploaded(column: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:
+    """In pieces, so that a memory-mapped file is never in RAM as a whole."""
+    if isinstance(column, torch.Tensor):
+        return column.to(device)
+    if (found := _ON_DEVICE.get(id(column))) is None:
+        found = torch.empty(column.shape, dtype=as_tensor(column[:1]).dtype, device=device)
+        rows = max(1, _UPLOAD_BYTES // max(column[:1].nbytes, 1))
+        for start in range(0, len(column), rows):
+            found[start : start + rows] = as_tensor(column[start : start + rows])
+        _ON_DEVICE[id(column)] = found
+    return found
 
 
 def _take(column: np.ndarray | torch.Tensor, records: Ints, device: torch.device) -> torch.Tensor:
     if isinstance(column, np.ndarray):
         rows = as_tensor(column[records])
+        rows = rows if rows.dtype == torch.uint8 else widened(rows)
     else:
-        rows = column[torch.from_numpy(records).to(column.device, non_blocking=True)]
-    if device.type == "cuda" and not rows.is_cuda:
-        rows = rows.pin_memory()
-    return rows.to(device, non_blocking=device.type == "cuda")
+        rows = column[upload(torch.from_numpy(records), column.device)]
+    return rows if device.type == "cpu" else upload(rows, device)

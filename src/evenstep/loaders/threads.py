@@ -154,7 +154,7 @@ class Threads(Loader):
         if on_cpu:  # there is no transfer to keep small, so the threads normalize too
             images = self._buffers.floats(shape)
         else:
-            images = torch.empty(shape, dtype=torch.uint8, pin_memory=True)
+            images = torch.empty(shape, dtype=torch.uint8, pin_memory=feed.device.type == "cuda")
         out = images.numpy()
 
         def load(slot: int) -> None:

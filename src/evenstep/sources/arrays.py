@@ -12,7 +12,10 @@ from evenstep.errors import UserError
 
 def unit_range(images: torch.Tensor) -> torch.Tensor:
     """uint8 pixels as floats from 0 to 1. Other types are left alone."""
-    return images.float().div_(255) if images.dtype == torch.uint8 else images
+    if images.dtype != torch.uint8:
+        return images
+    # By a Python number, CUDA would multiply by the reciprocal, and differ from a CPU's last bit.
+    return images.float().div_(255 if images.is_cpu else images.new_full((), 255))
 
 
 class ArrayDataset(Dataset[tuple[torch.Tensor, torch.Tensor]]):

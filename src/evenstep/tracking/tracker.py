@@ -21,6 +21,7 @@ class Tracker:
         self.last: Row = {}  # the latest value of each metric
         self.pending: dict[str, float] = {}  # what hooks have logged for this step's row
         self.has_checkpoint = False
+        self.weights_hash: str | None = None  # of `last.pt`
         self._folder: RunFolder | None = None
         self._loggers: dict[str, Logger] = {}
 
@@ -70,6 +71,7 @@ class Tracker:
             "last": self.last,
             "best": best and finite(best),
             "has_checkpoint": self.has_checkpoint,
+            "weights_hash": self.weights_hash,
         }
 
     def finish(self, summary: dict[str, Any]) -> None:

@@ -85,6 +85,7 @@ def correct_for_weight(parameters: list[nn.Parameter], weight: Number, records: 
     if on_device or float(weight) != records:
         weight = torch.as_tensor(weight)
         correction = torch.where(weight > 0, records / weight, 0.0)
-        for parameter in parameters:
-            if parameter.grad is not None:
-                parameter.grad.mul_(correction)
+        if gradients := [each.grad for each in parameters if each.grad is not None]:
+            # On a GPU, this is one kernel only if the factor has the gradients' dtype.
+            is_fp32 = on_device and gradients[0].dtype == torch.float32
+            torch._foreach_mul_(gradients, correction.float() if is_fp32 else correction)

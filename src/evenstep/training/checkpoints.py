@@ -1,16 +1,18 @@
 """A run's `checkpoints/` folder. Whatever happens during a save, the earlier files stay whole."""
 
+import hashlib
 import os
 import pickle
 import shutil
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from evenstep.containers import map_tensors
 from evenstep.errors import UserError, nearest
 from evenstep.serialization import load, with_numpy, without_numpy
 from evenstep.storage import replacing, require_format
@@ -30,9 +32,36 @@ _ADDED_IN_2: dict[str, Any] = {
     "frozen": None,
     "in_eval": None,
     "callbacks": {},
+    "weights_hash": None,
     "stopped": False,
     "plateau": [],
 }
+
+
+def weights_hash(weights: Mapping[str, Any]) -> str:
+    """The first 16 digits of a SHA-256 over each tensor's name, dtype, shape and bytes."""
+    digest = hashlib.sha256()
+    for name, value in sorted(weights.items()):
+        if isinstance(value, torch.Tensor):
+            digest.update(f"{name} {value.dtype} {list(value.shape)}".encode())
+            dense = value.dequantize() if value.is_quantized else value.to_dense()
+            digest.update(dense.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]
+
+
+def on_host(state: dict[str, Any]) -> dict[str, Any]:
+    """So that a checkpoint loads where there is no GPU. Tied weights stay one tensor."""
+    moved: dict[Any, torch.Tensor] = {}
+
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_cpu or tensor.layout != torch.strided:
+            return tensor.cpu()
+        key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+        if key not in moved:
+            moved[key] = tensor.cpu()
+        return moved[key]
+
+    return map_tensors(state, move)
 
 
 class DamagedCheckpoint(UserError):

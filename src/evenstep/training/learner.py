@@ -48,7 +48,7 @@ class Learner:
         self._trainable = self._trainable_now()
         self.ema = None if config.ema_decay is None else EMA(self.model, config.ema_decay)
         if config.compile:
-            forward.model = torch.compile(self.model)  # type: ignore[assignment]
+            forward.model = torch.compile(self.model, mode=config.compile_mode)  # type: ignore[assignment]
 
     def update(
         self, step: int, micro_batches: Iterator[Loaded], count: int, records: int, next_log: int

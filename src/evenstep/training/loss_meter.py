@@ -9,6 +9,8 @@ from evenstep.distributed.ranks import Ranks
 from evenstep.errors import SharedError
 from evenstep.training.task import Sums
 
+_MOST_IN_A_ROW = 5
+
 
 class Diverged(SharedError):
     def __init__(self, step: int, what: str) -> None:
@@ -19,8 +21,11 @@ class Diverged(SharedError):
 class LossMeter:
     """Every rank must call `add` and `read_back` at the same steps."""
 
-    def __init__(self, ranks: Ranks, what: str = "the loss") -> None:
-        self.ranks, self.what = ranks, what
+    def __init__(self, ranks: Ranks, what: str, skips_overflows: bool) -> None:
+        self.ranks, self.what, self.skips_overflows = ranks, what, skips_overflows
+        # Steps with a loss that is not finite; not those that the scaler skips to find its scale.
+        self.skipped = self.in_a_row = 0
+        self.latest: tuple[Number, Number] = (math.nan, 1)  # the last step's loss and weight
         self.loss = self.weight = 0.0
         self.sums: dict[str, float] = {}
         self.grad_norm: Number | None = None  # of the latest step that measured it
@@ -29,6 +34,7 @@ class LossMeter:
     def add(self, step: int, loss: Number, weight: Number, sums: list[Sums]) -> None:
         """`loss` and `weight` are of all ranks, and `sums` of this rank's micro-batches."""
         self._unread.append((step, loss, weight, sums))
+        self.latest = loss, weight
         # A run that hardly ever logs must neither pile these up nor train on NaN for days.
         if len(self._unread) >= 10_000:
             self.read_back()
@@ -40,11 +46,22 @@ class LossMeter:
         nor on which rank had a micro-batch.
         """
         unread, self._unread = self._unread, []
-        for step, loss, weight, _ in unread:
-            if not math.isfinite(value := float(loss)):
+        for step, loss, weight, sums in unread:
+            if math.isfinite(value := float(loss)):
+                self.loss, self.weight, self.in_a_row = (
+                    self.loss + value,
+                    self.weight + float(weight),
+                    0,
+                )
+                continue
+            if not self.skips_overflows:
                 raise Diverged(step, f"{self.what} is {value}")
-            self.loss += value
-            self.weight += float(weight)
+            self.skipped, self.in_a_row = self.skipped + 1, self.in_a_row + 1
+            if self.in_a_row >= _MOST_IN_A_ROW:
+                raise Diverged(
+                    step, f"{self.what} is {value} for the {_MOST_IN_A_ROW}th step in a row"
+                )
+            sums.clear()
         if not unread or not self.ranks.all_reduce_max([any(each[3] for each in unread)])[0]:
             return
         mine = [[(k, float(v)) for sums in each[3] for k, v in sums.items()] for each in unread]

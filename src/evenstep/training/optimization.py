@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from evenstep.errors import UserError
+from evenstep.training.gpu import prepare_fused
 from evenstep.training.modes import restoring
 from evenstep.training.optimizer_state import regrouped
 from evenstep.training.param_groups import Grouping
@@ -72,6 +73,7 @@ class Optimization:
         groups = self.optimizer.param_groups
         self._peaks += [group["lr"] for group in groups[len(self._peaks) :]]
         self.parameters = [each for group in groups for each in group["params"]]
+        prepare_fused(self.optimizer)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -109,7 +111,11 @@ class Optimization:
         self._take_in_new_groups()
         if layout != self._layout():
             saved = regrouped(saved, layout, self._layout(), self.optimizer.state_dict())
+        if "fused" in self.optimizer.defaults:  # which follows the device, and not the checkpoint
+            fused = {"fused": self.optimizer.defaults["fused"]}
+            saved = saved | {"param_groups": [each | fused for each in saved["param_groups"]]}
         self.optimizer.load_state_dict(saved)
+        prepare_fused(self.optimizer)
         if state["train_weights"] is not None:
             for parameter, value in zip(self.parameters, state["train_weights"], strict=True):
                 parameter.detach().copy_(value)

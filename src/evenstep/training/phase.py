@@ -15,11 +15,14 @@ from evenstep.distributed.parallel import parallelize
 from evenstep.distributed.ranks import Ranks
 from evenstep.errors import SharedError
 from evenstep.loaders.base import Loaded
+from evenstep.rng import seed_globals
 from evenstep.training.accumulation import Accumulator, correct_for_weight
+from evenstep.training.buffers import BufferCopy
 from evenstep.training.clipping import clip, gradient_norm
+from evenstep.training.exact import ExactAccumulator
 from evenstep.training.loss_meter import LossMeter
 from evenstep.training.optimization import Optimization
-from evenstep.training.overflow import OverflowGuard
+from evenstep.training.overflow import undo_if_overflowed
 from evenstep.training.step_config import StepConfig
 from evenstep.training.task import TaskForward
 
@@ -40,8 +43,8 @@ class Phase:
         self.optimizer: Any = optimizers[0] if len(optimizers) == 1 else _Together(optimizers)
         self.is_scaled = config.precision == "fp16"
         self.scaler = torch.amp.GradScaler(ranks.device.type, enabled=self.is_scaled)
-        self.overflow = OverflowGuard(forward) if self.is_scaled else None
-        self.losses = LossMeter(ranks, "the loss" if name is None else f"the loss of {name}")
+        what = "the loss" if name is None else f"the loss of {name}"
+        self.losses = LossMeter(ranks, what, skips_overflows=self.is_scaled)
         self.before_optimizer_step: Callable[[str | None], None] | None = None
         self.wrap()
 
@@ -51,15 +54,19 @@ class Phase:
         own = set(self.parameters)
         trainable = [each for each in self.forward.parameters() if each.requires_grad]
         self._others = [each for each in trainable if each not in own and self.name is not None]
-        self.accumulator = None
+        self.accumulator: Accumulator | ExactAccumulator | None = None
         if len(trainable) > len(self._others):
             with _frozen(self._others):
-                parallel = parallelize(self.forward, self.ranks, self.config.find_unused_parameters)
-            self.accumulator = Accumulator(
-                parallel, self.scaler, self.config, self.ranks, self.name
-            )
+                self.accumulator = self._make_accumulator()
         elif self.name is None:
             raise SharedError("every parameter is frozen now, so there is nothing to train.")
+
+    def _make_accumulator(self) -> Accumulator | ExactAccumulator:
+        rest = self.scaler, self.config, self.ranks, self.name
+        if self.config.exact:
+            return ExactAccumulator(self.forward, *rest)
+        unused = self.config.find_unused_parameters
+        return Accumulator(parallelize(self.forward, self.ranks, unused), *rest)
 
     def run(
         self, step: int, micro_batches: Iterator[Loaded], count: int, records: int, measure: bool
@@ -68,15 +75,17 @@ class Phase:
         if self.accumulator is None:
             return
         parameters, max_norm = self.parameters, self.config.clip_grad_norm
-        if self.overflow is not None:
-            self.overflow.before_step()
+        buffers = BufferCopy(self.forward) if self.is_scaled else None
         if self._others:
             with _frozen(self._others):
                 loss, weight, sums = self.accumulator.backward(micro_batches, count, records)
         else:
             loss, weight, sums = self.accumulator.backward(micro_batches, count, records)
-        if self.overflow is None or not self.overflow.skips(step, loss, parameters):
-            self.losses.add(step, loss, weight, sums)
+        self.losses.add(step, loss, weight, sums)
+        if buffers is not None:
+            undo_if_overflowed(loss, buffers, parameters)
+        if self.config.exact:  # for an optimizer that draws, since each rank's last batch differs
+            seed_globals(self.config.seed, f"optimizer {self.name}", step, self.ranks.device)
         correct_for_weight(parameters, weight, records)
         if self.is_scaled and (measure or max_norm or self.before_optimizer_step):
             self.scaler.unscale_(self.optimizer)
@@ -99,22 +108,22 @@ class Phase:
         means = self.losses.take_means()
         if self.name is not None and means.keys() == {"loss"} and math.isnan(means["loss"]):
             return {}  # it has not run since the last row
-        if self.overflow is not None and self.overflow.skipped:
-            means["skipped_steps"] = self.overflow.skipped
+        if self.losses.skipped:
+            means["skipped_steps"] = self.losses.skipped
         prefix = "train" if self.name is None else f"train/{self.name}"
         return {f"{prefix}/{name}": value for name, value in means.items()}
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "losses": self.losses.state_dict(),
-            "overflow": None if self.overflow is None else self.overflow.state_dict(),
+            "overflow": {"skipped": self.losses.skipped, "in_a_row": self.losses.in_a_row},
             "scaler": self.scaler.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.losses.load_state_dict(state["losses"])
-        if self.overflow is not None and state["overflow"] is not None:
-            self.overflow.load_state_dict(state["overflow"])
+        if (counts := state["overflow"]) is not None:
+            self.losses.skipped, self.losses.in_a_row = counts["skipped"], counts["in_a_row"]
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
 

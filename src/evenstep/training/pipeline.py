@@ -44,6 +44,8 @@ def build_pipeline(
         sampler = with_defaults(own, Sampler, "sampler")
     slicing = replace(slicing, group_size=sampler.group_size)
     slicing.check(plan.ruler, sampler.pattern_size)
+    sizes = (n for batch in plan.ruler.batch_sizes for own in slicing.sizes(batch) for n in own)
+    feed = replace(feed, largest_batch=max(sizes))
     stream = Stream(plan, sampler, slicing, rank)
     return Pipeline(feed, stream, make_loader(feed), fingerprint(feed.dataset, sampler))
 

@@ -16,7 +16,7 @@ from evenstep.serialization import without_numpy
 from evenstep.tracking.tracker import Tracker
 from evenstep.training.batches import Batches
 from evenstep.training.best import Best
-from evenstep.training.checkpoints import Checkpoints
+from evenstep.training.checkpoints import Checkpoints, on_host, weights_hash
 from evenstep.training.context import Context
 from evenstep.training.hooks import Hooks
 from evenstep.training.learner import Learner
@@ -164,13 +164,15 @@ class Run:
         self.watchdog.saving = True
         with self.tracker.throughput.paused(), ranks.share_errors():
             if ranks.is_rank_zero:
-                state = self.state_dict()
+                state = on_host(self.state_dict())
+                state["weights_hash"] = weights_hash(state["model"])
                 self.tracker.flush(self.step, self.best.summary())
                 # In this order, `last.pt` never refers to a `best.pt` that was not written.
                 if as_best:
                     self.checkpoints.save_best(state)
                 if as_last:
                     self.checkpoints.save_last(state)
+                    self.tracker.weights_hash = state["weights_hash"]
                 if not self.tracker.has_checkpoint:  # a resume refuses if it then finds none
                     self.tracker.has_checkpoint = True
                     self.tracker.flush(self.step, self.best.summary())
@@ -203,7 +205,7 @@ class Run:
         self.best.load_state_dict(state["best"])
         self.tracker.load_state_dict(state["tracker"])
         self.hooks.load_state_dict(state["callbacks"])
-        self.stopped = state["stopped"]
+        self.stopped, self.tracker.weights_hash = state["stopped"], state.get("weights_hash")
         if isinstance(curve := self.learner.lr_curve, Plateau):
             curve.follow(state["plateau"], self.best.mode)
         if state["bookmark"] is not None:

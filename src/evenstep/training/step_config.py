@@ -10,6 +10,7 @@ from evenstep.errors import UserError
 from evenstep.training.param_groups import ParamGroups
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 _NO_CONTEXT = nullcontext()
 
 
@@ -17,7 +18,10 @@ _NO_CONTEXT = nullcontext()
 class StepConfig:
     seed: int = 0
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    micro_batch_size: int | None = None
+    exact: bool = False
     compile: bool = False
+    compile_mode: CompileMode | None = None
     clip_grad_norm: float | None = None
     ema_decay: float | None = None
     find_unused_parameters: bool = False
@@ -25,6 +29,16 @@ class StepConfig:
     param_groups: ParamGroups = field(default_factory=ParamGroups)
 
     def __post_init__(self) -> None:
+        if self.exact and self.micro_batch_size is None:
+            raise UserError(
+                "exact=true needs micro_batch_size, since the cut of a batch must not depend on "
+                "the ranks.\nSet it to batch_size divided by the most ranks that you will use."
+            )
+        if self.exact and self.compile:
+            raise UserError(
+                "exact=true cannot be combined with compile=true: each rank would tune kernels of "
+                "its own.\nTurn one of them off."
+            )
         if self.clip_grad_norm is not None and not self.clip_grad_norm > 0:
             raise UserError(
                 f"clip_grad_norm={self.clip_grad_norm}, but it must be above 0 or null."

@@ -134,7 +134,8 @@ class TaskForward(nn.Module):
         super().__init__()
         self.model, self.task = model, module_of(task)
         self.phases = phases_of(task)
-        self._losses: dict[str | None, LossFunction] = {None: task.loss, **self.phases}
+        self._losses: dict[str | None, LossFunction] = {None: task.loss}
+        self._losses.update(self.phases.items())
         self._interface, self._find_unused = task, find_unused_parameters
 
     def forward(

@@ -53,7 +53,7 @@ class Validation:
         )
         scores = Scores({}, {})
         for scored in passes:
-            held = HeldMetrics(own, self.ranks.device)
+            held = HeldMetrics(own, self.ranks.device, self.config.exact)
             records, gathered = self.gather(scored, self.task.evaluate, stop_requested, held)
             held.merge_on_rank_zero(self.ranks)
             with self.ranks.share_errors(crashes=True):
@@ -72,7 +72,7 @@ class Validation:
         held: HeldMetrics | None = None,
     ) -> tuple[int, dict[str, dict[str, Any]]]:
         """On rank 0: the record count, and what `function` returned on all ranks, joined."""
-        ranks, outputs = self.ranks, {prefix: Outputs() for prefix in models}
+        ranks, outputs = self.ranks, {prefix: Outputs(self.config.exact) for prefix in models}
         records, batches, unfinished = 0, self.batches(), True
         while unfinished:
             vote_at, has_more = time.monotonic() + _SECONDS_BETWEEN_VOTES, False

@@ -27,7 +27,7 @@ def score_checkpoint(
     device = pick_device("cpu" if job.config["launch"]["device"] == "cpu" else "auto")
     plan = saved.folder.read("plan")
     factory = Factory(job, Ranks(device=device), plan["world_size"])
-    with job.in_workdir(), closing(factory):
+    with job.in_workdir(), closing(factory), factory.torch_switches():
         datasets = _datasets(factory, split, plan["classes"])
         if "val" in datasets and (leak := holdout_has_moved(factory, trained.state)):
             if not any(key.startswith("dataset") for key in saved.differences(job)):

@@ -32,7 +32,7 @@ def predict(job: Job, ranks: Ranks) -> Outcome:
     asked = job.predict
     assert asked is not None
     folder, source, out = RunFolder(Path(asked["run"])), Path(asked["input"]), Path(asked["out"])
-    with job.in_workdir(), closing(Factory(job, ranks)) as factory:
+    with job.in_workdir(), closing(Factory(job, ranks)) as factory, factory.torch_switches():
         with ranks.share_errors():
             plan, trained = folder.read("plan"), Trained.read(folder.path, asked["checkpoint"])
             weights = trained.choose_weights(asked["weights"], folder.read_summary())

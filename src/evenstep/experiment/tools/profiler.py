@@ -1,5 +1,6 @@
 """`evenstep profile`: whether the loader or the model limits the speed, and what to change."""
 
+import bisect
 import itertools
 import statistics
 import time
@@ -9,15 +10,19 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from evenstep import loaders
+from evenstep.clock import Plan
 from evenstep.errors import UserError
 from evenstep.experiment.factory import Factory
-from evenstep.experiment.wiring import build_experiment, build_learner
+from evenstep.experiment.wiring import Experiment, build_experiment, build_learner
 from evenstep.loaders import Loader
 from evenstep.loaders.feed import usable_cores
 from evenstep.reports.tables import aligned
+from evenstep.samplers.slicing import Slicing
+from evenstep.samplers.stream import MicroBatch
 from evenstep.training.batches import Batches
 
 _WORTH_A_CHANGE = 1.1  # below this, a gain is hard to tell from noise
@@ -43,10 +48,42 @@ class Profiler:
             factory.ranks.device,
         )
         self.learner = build_learner(replace(experiment, lr_curve=lambda _: 0.0))
+        self.fitting = self._largest_that_fits(experiment)
+        slicing = self.pipeline.stream.slicing
+        if self.fitting is not None and self.fitting < _largest(slicing, experiment.plan):
+            slicing = replace(slicing, micro_batch_size=self.fitting)
         endless = replace(experiment.plan, total_steps=2**40)
-        self.stream = replace(self.pipeline.stream, plan=endless)
+        self.stream = replace(self.pipeline.stream, plan=endless, slicing=slicing)
         batch_size = self.stream.plan.ruler.batch_sizes[0]
         self.sizes = self.stream.slicing.sizes(batch_size)[0]
+
+    def _largest_that_fits(self, experiment: Experiment) -> int | None:
+        """The largest micro_batch_size, up to a rank's share. None on a CPU where all is well."""
+        slicing, plan = self.pipeline.stream.slicing, experiment.plan
+        if self.device.type == "cpu" and self._fits(_largest(slicing, plan), 1):
+            return None
+        group = slicing.group_size
+        sizes = range(group, _largest(replace(slicing, micro_batch_size=None), plan) + 1, group)
+        if not (count := bisect.bisect(sizes, False, key=lambda size: not self._fits(size))):
+            raise UserError(
+                f"even micro_batch_size={group} runs out of memory. Try precision=bf16."
+            )
+        return sizes[count - 1]
+
+    def _fits(self, size: int, times: int = 2) -> bool:
+        """So many steps of so many micro-batches, for the gradients and the optimizer's state."""
+        records = self.pipeline.stream.sampler.records_at(np.arange(size))
+        feed = replace(self.pipeline.feed, largest_batch=size)
+        try:
+            with closing(self.factory.loader(feed)) as loader:
+                (ready,) = loader.batches([MicroBatch(range(size), records, 0)])
+            for _ in range(times):
+                self.learner.update(1, itertools.repeat(ready), times, times * size, 0)
+        except torch.OutOfMemoryError:
+            return False
+        finally:
+            self.learner.forward.zero_grad()
+        return True
 
     def findings(self, seconds: float) -> dict[str, Any]:
         ends = time.monotonic() + seconds
@@ -74,6 +111,8 @@ class Profiler:
         tried = {name: self._with(loader, work, each) for name, loader in candidates.items()}
         best = max(tried, key=tried.__getitem__)
         return {
+            "largest_micro_batch_size": self.fitting,
+            "measured_micro_batch_size": max(self.sizes),
             "verdict": "input-bound" if most >= _WORTH_A_CHANGE else "compute-bound",
             "loader": self.pipeline.loader.description,
             "world_size": self.factory.world_size,
@@ -132,6 +171,10 @@ class Profiler:
         return steps * sum(self.sizes) / took
 
 
+def _largest(slicing: Slicing, plan: Plan) -> int:
+    return slicing.sizes(plan.ruler.batch_sizes[0])[0][0]
+
+
 def findings_text(found: dict[str, Any]) -> str:
     is_input_bound = found["verdict"] == "input-bound"
     rates = [
@@ -142,6 +185,11 @@ def findings_text(found: dict[str, Any]) -> str:
     tried = sorted(found["tried"].items(), key=lambda each: -each[1])
     heading = "each loader, with the model" if is_input_bound else "each loader alone"
     lines = [aligned(["", "records/s"], rates), "", aligned([heading, "records/s"], tried), ""]
+    if fitting := found["largest_micro_batch_size"]:
+        lines.append(
+            f"Up to a rank's share, the largest that fits is micro_batch_size={fitting}. The rates "
+            f"are for {found['measured_micro_batch_size']}. DDP needs one more gradient's room."
+        )
     if found["world_size"] > 1:
         lines.append(f"These are the rates of one rank of {found['world_size']}, run alone.")
     most = f"{found['most_gain']:.2f}x"

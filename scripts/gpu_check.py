@@ -1,0 +1,201 @@
+"""Checks the GPU paths, and times two ResNets against a loop written by hand: `make gpu-check`.
+
+It needs one GPU and no network, and writes one report. On a CPU it runs at a tiny size.
+"""
+
+import argparse
+import io
+import json
+import multiprocessing
+import os
+import statistics
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import gpu_parts
+import torch
+
+from evenstep.commands.main import main as evenstep
+
+ON_GPU = torch.cuda.is_available()
+STEPS = 60 if ON_GPU else 4
+SHORT = [f"schedule.length={STEPS}batches", "schedule.log_every=2batches"]
+SHORT += [] if ON_GPU else ["model.width=4"]
+EXACT = ["exact=true", "micro_batch_size=12", "model.dropout=0.2", "clip_grad_norm=1"]
+PHOTOS = [
+    "dataset=image_folder",
+    "dataset.root=photos",
+    "dataset.val_fraction=0.2",
+    "augment.size=32",
+]
+SHARING = ["launch.nproc=2", "launch.backend=gloo"]
+
+
+class Skipped(Exception):
+    pass
+
+
+def train(run: str, *overrides: str, status: int = 0) -> dict[str, Any]:
+    """The run's summary, with its rows under `rows`."""
+    with redirect_stdout(io.StringIO()):
+        returned = evenstep(["train", "launch.nproc=1", *overrides, f"hydra.run.dir={run}"])
+    if returned != status:
+        raise AssertionError(f"train {' '.join(overrides)} exited {returned}")
+    rows = list(map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines()))
+    return json.loads(Path(run, "summary.json").read_text()) | {"rows": rows}
+
+
+def learns(*overrides: str) -> str:
+    if "loader=dali" in overrides and not (find_spec("nvidia") and find_spec("nvidia.dali")):
+        raise Skipped("DALI is not installed")
+    gpu_parts.write_photos(Path("photos"))
+    first, *_, last = (
+        row["train/loss"] for row in train("run", *SHORT, *overrides)["rows"] if "train/loss" in row
+    )
+    assert last < (0.8 * first if ON_GPU else 10), f"the loss went from {first} to {last}"
+    state = torch.load("run/checkpoints/last.pt", weights_only=True)
+    assert all(each.is_cpu for each in state["model"].values())
+    return f"loss {first:.3f} to {last:.3f}"
+
+
+def agree(*runs: list[str]) -> str:
+    hashes = [train(f"run{n}", *SHORT, *each)["weights_hash"] for n, each in enumerate(runs)]
+    assert len(set(hashes)) == 1, hashes
+    return f"one hash, {hashes[0]}"
+
+
+def resumes(*overrides: str) -> str:
+    own = [*SHORT, *overrides, "deterministic=true", "+callbacks.stop._target_=gpu_parts.StopOnce"]
+    train("broken", *own, status=75)
+    hashes = train("broken", *own)["weights_hash"], train("whole", *own)["weights_hash"]
+    assert hashes[0] == hashes[1], hashes
+    with redirect_stdout(io.StringIO()):
+        assert evenstep(["replay", "whole", f"--step={STEPS}", "--tolerance=0"]) == 0
+    return "the unbroken run's hash, and replay agrees"
+
+
+def never_waits(*overrides: str) -> str:
+    if not ON_GPU:
+        raise Skipped("a CPU has nothing to wait for")
+    gpu_parts.write_photos(Path("photos"))
+    quiet = [f"schedule.{event}_every=never" for event in ("log", "validate", "checkpoint")]
+    train("run", *SHORT, *quiet, *overrides, "+callbacks.strict._target_=gpu_parts.NoWaiting")
+    return "no step waited for the GPU"
+
+
+def default_run() -> str:
+    started = time.perf_counter()
+    accuracy = train("run", *([] if ON_GPU else SHORT))["last"]["val/accuracy"]
+    assert accuracy > (0.88 if ON_GPU else 0), accuracy
+    return f"accuracy {accuracy:.3f} in {time.perf_counter() - started:.0f} s"
+
+
+def speed(name: str) -> str:
+    side, batch, steps, rounds = (224, 256, 50, 3) if ON_GPU else (32, 2, 5, 1)
+    overrides = [
+        "model=torchvision",
+        f"model.name={name}",
+        "model.num_classes=1000",
+        "loader=memory",
+    ]
+    overrides += ["augment=normalize", "dataset.mean=null", "dataset.std=null", "dataset.test=null"]
+    overrides += ["dataset.train._target_=gpu_parts.noise", f"+dataset.train.side={side}"]
+    overrides += [f"batch_size={batch}", f"schedule.length={steps}batches", "optimizer.lr=0.001"]
+    overrides += ["schedule.log_every=20%", "schedule.checkpoint_every=never"]
+    overrides += ["cudnn_benchmark=true", "channels_last=true", *["precision=bf16"] * ON_GPU]
+    ours, theirs = [], []
+    for number in range(rounds):
+        theirs.append(gpu_parts.by_hand(name, side, batch, steps))
+        rates = [row["perf/records_per_s"] for row in train(f"run{number}", *overrides)["rows"]]
+        ours.append(statistics.harmonic_mean(rates[1:]))
+    ratio = statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
+    rates_text = f"{statistics.median(ours):,.0f} against {statistics.median(theirs):,.0f} images/s"
+    return f"{ratio:.3f}x the loop by hand ({rates_text}; the target is 0.97x)"
+
+
+def compiles() -> str:
+    if not ON_GPU:  # generating code for a CPU takes minutes, and shows nothing of a GPU's
+        torch.compile = partial(torch.compile, backend="aot_eager")
+    return learns("compile=true")
+
+
+CHECKS: dict[str, Callable[[], str]] = {
+    "compile": compiles,
+    "the default run": default_run,
+    "nccl on one rank": partial(learns, "launch.max_restarts=1"),
+    "DDP on two gloo ranks": partial(learns, *SHARING, "precision=fp16"),
+    "exact on 1 and 2 ranks": partial(agree, EXACT, [*EXACT, *SHARING]),
+    "exact on 1 and 3 ranks, bf16": partial(
+        agree, [*EXACT, "precision=bf16"], [*EXACT, "precision=bf16", *SHARING, "launch.nproc=3"]
+    ),
+    "resume": partial(resumes, "model.dropout=0.2", "ema_decay=0.9"),
+    "resume, fp16 and AdamW": partial(resumes, "precision=fp16", "optimizer=adamw"),
+    "bf16, TF32": partial(learns, "precision=bf16", "augment=cutout", "tf32=true"),
+    "fp16, clipping, EMA": partial(learns, "precision=fp16", "clip_grad_norm=1", "ema_decay=0.9"),
+    **{
+        f"loader={name}": partial(learns, *PHOTOS, f"loader={name}", "loader.workers=2")
+        for name in ("threads", "workers", "dali")
+    },
+    "loaders on arrays": partial(
+        agree,
+        *([f"loader={n}", "augment=none", "deterministic=true"] for n in ("memory", "workers")),
+    ),
+    "no waiting, fp16": partial(never_waits, "precision=fp16", "clip_grad_norm=1", "ema_decay=0.9"),
+    "no waiting, exact": partial(never_waits, *EXACT),
+    "no waiting, CutMix": partial(
+        never_waits, "augment=cutmix", "loader=workers", "loader.workers=0"
+    ),
+    "no waiting, photos": partial(never_waits, *PHOTOS),
+}
+TIMINGS = {name: partial(speed, name) for name in ("resnet18", "resnet50")}
+
+
+def run_check(name: str) -> tuple[str, str]:
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        try:
+            found = "passed", (CHECKS | TIMINGS)[name]()
+        except Skipped as reason:
+            found = "skipped", str(reason)
+        except Exception as error:
+            traceback.print_exc()
+            found = "FAILED", repr(error)
+        os.chdir(Path.home())
+    print(f"{found[0]:8}{name}: {found[1]}", flush=True)
+    return found
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="only the checks whose names hold one of these")
+    parser.add_argument("--out", type=Path, default=Path("gpu-check.md"))
+    options, started = parser.parse_args(), time.perf_counter()
+    # The checks are small, and run side by side. Each timing then has the GPU to itself.
+    side_by_side = max(1, min(12, len(os.sched_getaffinity(0)) * 3 // 4))
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    results = {}
+    for group, count in ((CHECKS, side_by_side), (TIMINGS, 1)):
+        names = [n for n in group if not options.names or any(each in n for each in options.names)]
+        with ProcessPoolExecutor(count, multiprocessing.get_context("spawn")) as pool:
+            results |= dict(zip(names, pool.map(run_check, names), strict=True))
+    device = torch.cuda.get_device_name() if ON_GPU else "a CPU, at a tiny size"
+    took = time.perf_counter() - started
+    lines = [f"# GPU check\n\nOn {device}, with torch {torch.__version__}, in {took:.0f} s.\n"]
+    lines += ["| Check | Result | Found |", "|---|---|---|"]
+    lines += [f"| {name} | {result} | {found} |" for name, (result, found) in results.items()]
+    options.out.write_text("\n".join(lines) + "\n")
+    print(f"The report is in {options.out}")
+    return int(not results or any(result == "FAILED" for result, _ in results.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,212 @@
+"""`exact=true` gives the same bits on any number of ranks, and `replay` checks a run by them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from evenstep.distributed import exchange
+from evenstep.rng import seed_globals
+from evenstep.training import Sum
+from support.runs import assert_same_run, checkpoint, column, contents, rows, summary, weights
+from toys.own import Blobs, StopAt, Stoppable, batches, node, own
+from toys.ranks import own_on_ranks
+
+RUN = "hydra.run.dir=run"
+EXACT = ("exact=true", "micro_batch_size=2", "schedule.log_every=2batches")
+
+
+class Awkward(nn.Module):
+    """BatchNorm, dropout, a buffer that is replaced, a rare branch and one that never runs."""
+
+    def __init__(self):
+        super().__init__()
+        exchange._BUCKET_BYTES = 64  # many buckets, as a large model has
+        self.body = nn.Sequential(nn.Linear(4, 9), nn.BatchNorm1d(9), nn.Dropout(0.2), nn.Tanh())
+        self.rare, self.head, self.never = nn.Linear(9, 9), nn.Linear(9, 3), nn.Linear(2, 2)
+        self.register_buffer("centre", torch.zeros(4))
+
+    def forward(self, inputs):
+        features = self.body(inputs - self.centre)
+        if self.training:
+            self.centre = 0.9 * self.centre + 0.1 * inputs.mean(0)
+        return self.head(self.rare(features) if inputs.max() > 2.8 else features)
+
+
+@pytest.fixture(autouse=True)
+def _with_the_buckets_put_back(monkeypatch):
+    monkeypatch.setattr(exchange, "_BUCKET_BYTES", exchange._BUCKET_BYTES)
+
+
+class Weighted(Stoppable):
+    """Records count by their label, as sentences count by their tokens."""
+
+    def __init__(self):
+        import torchmetrics
+
+        self.mean, self.auroc = (
+            torchmetrics.MeanMetric(),
+            torchmetrics.AUROC("multiclass", num_classes=3),
+        )
+
+    def loss(self, model, batch):
+        losses = functional.cross_entropy(model(batch[0]), batch[1], reduction="none")
+        return (losses * (1 + batch[1])).sum(), (1 + batch[1]).sum(), {"plain": losses.sum()}
+
+    def evaluate(self, model, batch):
+        logits = model(batch[0]).float()
+        self.mean.update(logits)
+        self.auroc.update(logits.softmax(1), batch[1])
+        return {"loss": self.loss(model, batch)[0], "logits": Sum(logits.exp().sum(0))}
+
+    def metrics(self, outputs):
+        return {
+            "mean": self.mean.compute(),
+            "auroc": self.auroc.compute(),
+            "sum": outputs["logits"][0],
+        }
+
+
+class TwoPhases(Stoppable):
+    def __init__(self):
+        self.phases = {"head": self.loss, "optimizer": self.loss}
+
+
+class Noisy(torch.optim.SGD):
+    def step(self):
+        super().step()
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data += 0.01 * torch.randn_like(parameter)
+
+
+def experiments():
+    stop = {"stop": node(StopAt, step=5)}
+    freeze = node("evenstep.callbacks.Freeze", modules=["body"], until="3batches")
+    head = node("torch.optim.Adam", lr=0.01, params=["head"], every=2)
+    adamw = node("torch.optim.AdamW", lr=0.01)
+    made = {
+        "weighted": (Weighted, adamw, {}, "batch_size=14 clip_grad_norm=0.5 ema_decay=0.7"),
+        "short": (Stoppable, node(Noisy, lr=0.1), {}, "batch_size=10 schedule.last_batch=short"),
+        "bf16": (Stoppable, None, {"callbacks": stop | {"freeze": freeze}}, "precision=bf16"),
+        "fp16": (Stoppable, None, {}, "precision=fp16 clip_grad_norm=1 batch_size=4"),
+        "phases": (TwoPhases, None, {"optimizers": {"head": head}}, "batch_size=12"),
+    }
+    return {
+        name: (
+            *own(Awkward, task, optimizer=optimizer, name=name, top={"callbacks": stop} | top),
+            *EXACT,
+            *more.split(),
+            "schedule.length=8batches",
+        )
+        for name, (task, optimizer, top, more) in made.items()
+    }
+
+
+@pytest.mark.slow
+def test_every_kind_of_run_has_the_same_bits_on_1_2_and_3_ranks_and_resumed_on_others(cli):
+    pytest.importorskip("torchmetrics")
+    runs = experiments()
+    own_on_ranks(
+        3, {f"{k}_{name}": each for name, each in runs.items() for k in ("three", "broken")}
+    )
+    assert {summary(f"broken_{name}")["status"] for name in runs} == {"interrupted"}
+    own_on_ranks(2, {f"{k}_{name}": each for name, each in runs.items() for k in ("two", "broken")})
+    for name, overrides in runs.items():
+        cli("train", *overrides, f"hydra.run.dir={name}")
+        for kind in ("two", "three", "broken"):
+            assert_same_run(f"{kind}_{name}", name)
+            assert summary(f"{kind}_{name}")["weights_hash"] == summary(name)["weights_hash"]
+        assert "to the bit" in cli("replay", f"broken_{name}", "--step=7").out
+    assert len({summary(name)["weights_hash"] for name in runs}) == len(runs)
+
+
+def test_a_step_is_what_one_rank_for_each_micro_batch_would_compute(cli):
+    optimizer = node("torch.optim.AdamW", lr=0.01, eps=1e-3)
+    cli("train", *own(Awkward, optimizer=optimizer), *EXACT, RUN)
+    seed_globals(0, "model", 0)
+    optimizer = torch.optim.AdamW((model := Awkward()).parameters(), 0.01, eps=1e-3)
+    for step, (inputs, labels) in enumerate(batches(Blobs())):
+        model.zero_grad()
+        before, after = {k: v.clone() for k, v in model.named_buffers()}, []
+        for first in range(0, 8, 2):
+            model.load_state_dict(before, strict=False)
+            seed_globals(0, "forward", 8 * step + first)
+            logits = model(inputs[first : first + 2])
+            (functional.cross_entropy(logits, labels[first : first + 2]) / 4).backward()
+            after.append({k: v.clone() for k, v in model.named_buffers()})
+        model.load_state_dict(after[0], strict=False)
+        optimizer.step()
+    torch.testing.assert_close(weights("run"), model.state_dict(), atol=1e-4, rtol=0)
+    steps = [int(each["step"]) for each in checkpoint("run")["optimizer"]["state"].values()]
+    assert len(steps) == 8 and 0 < min(steps) < 8  # `never` has no state, and `rare` less
+
+
+def table(**options):
+    return nn.Embedding(3, 3, **options)
+
+
+@pytest.mark.parametrize(
+    ("model", "more", "said"),
+    [
+        (node(table), "micro_batch_size=null", "needs micro_batch_size"),
+        (node(table), "compile=true", "compile=true"),
+        (node(table), "sync_batchnorm=true", "sync_batchnorm=true"),
+        (node(table, sparse=True), "seed=0", "sparse=True"),
+        (node(table, max_norm=1), "seed=0", "max_norm"),
+    ],
+)
+def test_what_cannot_be_exact_is_refused(refused, model, more, said):
+    assert said in refused("plan", *own(model), *EXACT, more)
+
+
+def test_the_cut_of_an_exact_run_cannot_change_at_a_resume(interrupted, refused):
+    interrupted(5, "train", *own(), *EXACT, RUN)
+    assert "micro_batch_size: 2 there, 4 now" in refused("resume", "run", "micro_batch_size=4")
+
+
+def test_replay_checks_the_log_and_leaves_the_run_alone(cli):
+    cli("train", *own(Awkward), *EXACT, RUN)
+    before = contents("run")
+    assert "steps 5 to 8 from" in cli("replay", "run", "--step=7", "--save=step.pt").out
+    assert "steps 1 to 2 from the start" in cli("replay", "run", "--step=2").out
+    assert contents("run") == before
+    saved = torch.load("step.pt", weights_only=True)
+    assert saved["records"] == [[16, 17], [18, 19], [20, 21], [22, 23]]
+    assert saved["batches"][1][0].equal(Blobs().x[18:20])
+    assert saved["model"]["body.1.num_batches_tracked"] == 6
+
+    edited = rows("run", perf=True)
+    edited[-1]["train/loss"] += 1e-12
+    Path("run/metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in edited))
+    assert "At step 8, train/loss is" in cli("replay", "run", "--step=7", status=1).out
+    Path("run/metrics.jsonl").write_text("")
+    assert "nothing was checked" in cli("replay", "run", "--step=7", status=1).out
+
+
+class Poisoned(Stoppable):
+    def loss(self, model, batch):
+        loss, weight = super().loss(model, batch)
+        return loss / (batch[0] != Blobs().x[20]).all(), weight
+
+
+def test_replay_finds_the_step_whose_loss_was_not_finite(cli, refused):
+    assert "inf at step 3" in refused("train", *own(task=Poisoned), *EXACT, RUN)
+    assert "failed there too" in cli("replay", "run", "--step=3").out
+
+
+def normed():
+    return nn.Sequential(nn.Linear(4, 9), nn.BatchNorm1d(9), nn.Dropout(0.2), nn.Linear(9, 3))
+
+
+@pytest.mark.slow
+def test_replay_cuts_the_batches_as_the_ranks_did_without_exact(cli):
+    overrides = (*own(normed), "schedule.log_every=1batch")
+    own_on_ranks(2, {"run": overrides})
+    shutil.rmtree("run/checkpoints")
+    assert "All 8 loss(es)" in cli("replay", "run", "--step=8", "--tolerance=1e-5").out
+    cli("train", *overrides, "hydra.run.dir=one")
+    assert column("one", "train/loss")[0] != pytest.approx(column("run", "train/loss")[0], 0.005)
