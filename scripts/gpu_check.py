@@ -4,7 +4,6 @@ It needs one GPU and no network, and writes one report. On a CPU it runs at a ti
 """
 
 import argparse
-import io
 import json
 import multiprocessing
 import os
@@ -15,7 +14,6 @@ import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import redirect_stdout
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -46,8 +44,7 @@ class Skipped(Exception):
 
 def train(run: str, *overrides: str, status: int = 0) -> dict[str, Any]:
     """The run's summary, with its rows under `rows`."""
-    with redirect_stdout(io.StringIO()):
-        returned = evenstep(["train", "launch.nproc=1", *overrides, f"hydra.run.dir={run}"])
+    returned = evenstep(["train", "launch.nproc=1", *overrides, f"hydra.run.dir={run}"])
     if returned != status:
         raise AssertionError(f"train {' '.join(overrides)} exited {returned}")
     rows = list(map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines()))
@@ -78,8 +75,7 @@ def resumes(*overrides: str) -> str:
     train("broken", *own, status=75)
     hashes = train("broken", *own)["weights_hash"], train("whole", *own)["weights_hash"]
     assert hashes[0] == hashes[1], hashes
-    with redirect_stdout(io.StringIO()):
-        assert evenstep(["replay", "whole", f"--step={STEPS}", "--tolerance=0"]) == 0
+    assert evenstep(["replay", "whole", f"--step={STEPS}", "--tolerance=0"]) == 0
     return "the unbroken run's hash, and replay agrees"
 
 
@@ -160,6 +156,7 @@ TIMINGS = {name: partial(speed, name) for name in ("resnet18", "resnet50")}
 
 
 def run_check(name: str) -> tuple[str, str]:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # what the runs and their ranks print
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         try:
@@ -170,7 +167,7 @@ def run_check(name: str) -> tuple[str, str]:
             traceback.print_exc()
             found = "FAILED", repr(error)
         os.chdir(Path.home())
-    print(f"{found[0]:8}{name}: {found[1]}", flush=True)
+    print(f"{found[0]:8}{name}: {found[1]}", file=sys.stderr, flush=True)
     return found
 
 

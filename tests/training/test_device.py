@@ -71,6 +71,7 @@ def a_step_on_meta(*overrides):
             with Watch() as watch:
                 learner.update(step, batches, batches.count(size), size, 0)
         batches.close()
+        assert learner.phases[0].losses.latest[0].is_meta
         yield watch.counts
 
 
@@ -94,7 +95,7 @@ def a_step_on_meta(*overrides):
 def test_a_step_reads_nothing_back_and_mixes_no_devices(overrides):
     class_folders("photos", 2)
     with a_step_on_meta(*overrides.split()) as counts:
-        assert counts
+        assert counts.total() < 100
 
 
 def deep(layers):
