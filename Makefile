@@ -6,7 +6,7 @@ EXTRAS ?= dev
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: train test test-slow lint format bench gpu-check setup
+.PHONY: train test test-slow lint format bench gpu-check slurm-check setup
 
 train: $(VENV)/.installed
 	$(BIN)/python -m evenstep train $(ARGS)
@@ -32,6 +32,9 @@ bench: $(VENV)/.installed-bench
 
 gpu-check: $(VENV)/.installed
 	$(BIN)/python scripts/gpu_check.py $(ARGS)
+
+slurm-check: $(VENV)/.installed-all
+	scripts/one_node_slurm.sh $(BIN)/python -m pytest tests/end_to_end/test_slurm.py $(ARGS)
 
 setup: $(VENV)/.installed-$(EXTRAS)
 

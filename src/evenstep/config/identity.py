@@ -61,7 +61,7 @@ TARGET_ALIASES = {
 FREE_AT_RESUME = (
     *("launch", "loader", "logger", "checkpoint", "compile", "search", "val_batch_size"),
     *("find_unused_parameters", "dataset.download", "parent.run", "resolvers"),
-    *("cudnn_benchmark", "channels_last", "compile_mode"),
+    *("cudnn_benchmark", "channels_last", "compile_mode", "optimizer.fused"),
     *("test_at_end", "callbacks.samples", "callbacks.profiler", "callbacks.memory"),
     *("schedule.log_every", "schedule.checkpoint_every", "schedule.validate_every"),
 )
