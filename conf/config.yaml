@@ -24,6 +24,7 @@ defaults:
 seed: 0
 batch_size: 48  # records in one optimizer step, over all ranks
 micro_batch_size: null  # records in one forward pass; null means no gradient accumulation
+batch_ramp: null  # smaller batches first: [{until: 1_000_000tokens, batch_size: 16}, ...]
 val_batch_size: null  # per rank; null is the size of a micro-batch
 
 precision: fp32  # or bf16, fp16
@@ -53,6 +54,7 @@ best:  # the metric that selects best.pt; null uses the task's default
   patience: null  # early stopping: end the run after this long without a new best
 checkpoint:
   keep: 2  # how many recent checkpoints to keep, last.pt included
+  only_trained: false  # leave out frozen weights that building the model gives anyway
 
 parent:  # the run that this one is forked from
   run: null
@@ -65,6 +67,7 @@ dataset:
   val: null
   test: null
   extra_val: {}  # more validation sets, by name
+  lanes: null  # for a sharded iterable: so many readers in all, shared out over the ranks
   collate: null
   val_fraction: 0
   folds: null

@@ -7,6 +7,7 @@ from pathlib import Path
 import loading
 import scaling
 import stepping
+import text
 import verdicts
 from measuring import plot
 
@@ -18,6 +19,9 @@ BENCHMARKS = {
     "step": stepping.one_layer,
     "ddp": stepping.two_ranks,
     "exact": stepping.exact,
+    "tokens": text.rows_of_tokens,
+    "trainer": text.against_trainer,
+    "lanes": text.lanes,
     "samplers": scaling.samplers,
     "memory": scaling.memory,
     "resume": scaling.resume,

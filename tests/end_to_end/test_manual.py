@@ -42,7 +42,7 @@ def test_every_command_and_example_runs(cli, monkeypatch, page):
     Path("conf/experiment").mkdir(parents=True)
     number = 0
     for language, code in blocks(page):
-        if named := re.match(r"# (\S+\.(?:py|yaml))\n", code):
+        if named := re.match(r"(?:# @package _global_\n)?# (\S+\.(?:py|yaml))\n", code):
             put(named[1], code)
         elif language == "python":
             exec(code, {})

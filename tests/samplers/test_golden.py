@@ -1,11 +1,26 @@
 """The order that a seed gives is a stored format. A failure here is a broken promise."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 from evenstep.augment import CropFlip, Place, ResizedCrop
-from evenstep.samplers import PK, Balanced, Mixture, Partial, Sequential, Shuffle, Triplet, Weighted
-from evenstep.sources.iterables import Lanes
+from evenstep.clock import Schedule
+from evenstep.samplers import (
+    PK,
+    Balanced,
+    ByLength,
+    Mixture,
+    Partial,
+    Sequential,
+    Shuffle,
+    Triplet,
+    Weighted,
+)
+from evenstep.samplers.mixture import MixtureStage
+from evenstep.sources.iterables import ShardGroups
+from evenstep.sources.lanes import START, LaneReader
 from evenstep.sources.splits import Holdout
 
 TARGETS = np.array([0] * 10 + [1] * 6 + [2] * 4)
@@ -62,8 +77,40 @@ def test_a_seed_gives_the_crops_that_it_always_has():
 
 
 def test_an_iterable_is_shuffled_as_it_always_has_been():
-    assert Lanes([], 0, 8).order(8, "buffer", 1, 2) == [1, 0, 7, 4, 6, 2, 3, 5]
+    assert ShardGroups([], 0, 8).order(8, "buffer", 1, 2) == [1, 0, 7, 4, 6, 2, 3, 5]
 
 
 def test_the_validation_split_is_what_it_always_has_been():
     assert Holdout(val_fraction=0.25).carve(range(20))[1].tolist() == [11, 13, 14, 15, 17]
+
+
+class Numbered:
+    def __init__(self, shards):
+        self.shards, self.num_shards = shards, len(shards)
+
+    def shard(self, num_shards, index):
+        return Numbered(self.shards[index::num_shards])
+
+    def __iter__(self):
+        return (10 * shard + n for shard in self.shards for n in range(3))
+
+
+def orders_of_text():
+    plan = Schedule("by_batches", "9batches").resolve(3, None)
+    stages = [MixtureStage("5records", [1, 3])]
+    shards = LaneReader(Numbered(range(5)), 0, 8, 2)
+    return {
+        "stages": Mixture({"a": 15, "b": 5}, 0, [2, 1], stages, plan)
+        .records_at(POSITIONS)
+        .tolist(),
+        "by_length": ByLength(np.arange(20) % 7, 0, plan, 2).records_at(POSITIONS).tolist(),
+        "lanes": [item for item, _ in itertools.islice(shards.records(1, START), 12)],
+    }
+
+
+def test_stages_lengths_and_lanes_give_the_orders_that_they_always_have():
+    assert orders_of_text() == {
+        "stages": [18, 12, 19, 17, 15, 2, 16, 4, 0, 15, 14, 3],
+        "by_length": [16, 19, 6, 0, 1, 8, 18, 11, 11, 7, 8, 3],
+        "lanes": [11, 12, 10, 20, 21, 22, 20, 10, 21, 22, 12, 11],
+    }

@@ -17,6 +17,8 @@ _UNITS = {
     "batches": "batches",
     "record": "records",
     "records": "records",
+    "token": "tokens",
+    "tokens": "tokens",
     "%": "%",
 }
 _SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400}
@@ -29,7 +31,7 @@ class Duration:
 
     Args:
         amount: The number, as an exact fraction.
-        unit: `epochs`, `batches`, `records` or `%`.
+        unit: `epochs`, `batches`, `records`, `tokens` or `%`.
         key: The config key that it came from, for error messages.
         text: The value as the user wrote it.
     """
@@ -87,6 +89,6 @@ def parse_duration(key: str, value: object) -> Duration:
     unit = _UNITS[match[2]]
     if unit == "%" and amount > 100:
         raise UserError(f"{key}={text} is more than the whole run. Write at most 100%.")
-    if unit in ("batches", "records") and amount.denominator != 1:
+    if unit in ("batches", "records", "tokens") and amount.denominator != 1:
         raise UserError(f"{key}={text}, but {unit} are counted in whole numbers.")
     return Duration(amount, unit, key, text)

@@ -13,6 +13,13 @@ def in_records(duration: Duration, ruler: Ruler) -> Fraction | None:
     """The duration as an exact number of records, or None if its unit is batches or %."""
     if duration.unit == "records":
         return duration.amount
+    if duration.unit == "tokens":
+        if ruler.tokens_per_record is None:
+            raise UserError(
+                f"{duration}, but the training set has no tokens_per_record.\n"
+                "Use dataset=tokens, give your dataset that attribute, or write it in records."
+            )
+        return duration.amount / ruler.tokens_per_record
     if duration.unit != "epochs":
         return None
     if ruler.trained_per_epoch is None:

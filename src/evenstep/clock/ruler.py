@@ -19,6 +19,7 @@ class Ruler:
     batch_size: int
     records_per_epoch: int | None
     last_batch: LastBatch
+    tokens_per_record: int | None = None
 
     @cached_property
     def _epoch(self) -> tuple[int, int, int]:
@@ -43,6 +44,11 @@ class Ruler:
         trained = self._epoch[2]
         sizes = {min(self.batch_size, trained), trained % self.batch_size} - {0}
         return sorted(sizes, reverse=True)
+
+    @property
+    def full_sizes(self) -> list[int]:
+        """The sizes that the config asks for."""
+        return [self.batch_size]
 
     def positions(self, step: int) -> range:
         steps, length, _ = self._epoch

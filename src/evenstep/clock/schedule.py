@@ -5,6 +5,7 @@ from typing import Literal
 
 from evenstep.clock.durations import DurationText, parse_duration, wall_seconds
 from evenstep.clock.plan import Event, Plan, in_records, make_event
+from evenstep.clock.ramp import RampStage, with_ramp
 from evenstep.clock.ruler import LastBatch, Ruler
 from evenstep.errors import UserError, require_at_least, require_at_most
 
@@ -36,11 +37,20 @@ class Schedule:
     records_per_epoch: int | None = None
     validate_first: bool = False
 
-    def resolve(self, batch_size: int, dataset_size: int | None) -> Plan:
+    def resolve(
+        self,
+        batch_size: int,
+        dataset_size: int | None,
+        tokens_per_record: int | None = None,
+        ramp: list[RampStage] | None = None,
+    ) -> Plan:
         """Converts the durations to steps. `dataset_size` is None if the dataset has no length."""
         require_at_least("batch_size", batch_size, 1)
         require_at_most("batch_size", batch_size, 10_000_000)
-        ruler = Ruler(batch_size, self._epoch_length(dataset_size), self.last_batch)
+        ruler = Ruler(
+            batch_size, self._epoch_length(dataset_size), self.last_batch, tokens_per_record
+        )
+        ruler = with_ramp(ruler, ramp) if ramp else ruler
         if ruler.trained_per_epoch == 0:
             raise UserError(
                 f"schedule.last_batch=drop would drop everything: an epoch has "

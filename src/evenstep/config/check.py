@@ -18,7 +18,7 @@ OFFERED = {
     "augment": ("plan",),
     "sampler": (
         *("dataset", "data_source", "dataset_size", "targets", "classes", "parts"),
-        *("seed", "batch_size", "records_per_epoch"),
+        *("seed", "batch_size", "records_per_epoch", "plan", "lengths"),
     ),
     "loader": ("feed", "local_ranks"),
     "model": (),
@@ -45,7 +45,9 @@ def check_job(job: Job, world_size: int | None = None) -> Settings:
             if node is not None:
                 _check_node(node, key, ("plan",) if key.startswith("callbacks") else ())
         build_loggers(settings)
-        plan = settings.schedule.resolve(settings.batch_size, max(_ANY_SIZE, settings.batch_size))
+        plan = settings.schedule.resolve(
+            settings.batch_size, max(_ANY_SIZE, settings.batch_size), 1
+        )
         if not is_torch_scheduler(settings.lr):  # which needs the real number of steps
             _check_node(settings.lr, "lr", ("plan",))
             make_curve(settings.lr, plan, settings.optimizer["lr"])

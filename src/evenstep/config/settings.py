@@ -7,6 +7,7 @@ import torch
 
 from evenstep.clock import Schedule
 from evenstep.clock.durations import DurationText, wall_time
+from evenstep.clock.ramp import RampStage
 from evenstep.config.job import Job
 from evenstep.config.typecheck import checked_arguments
 from evenstep.distributed.ranks import Joining
@@ -27,6 +28,7 @@ class DatasetConfig(Holdout):
     val: Node | None = None
     test: Node | None = None
     extra_val: dict[str, Node | None] = field(default_factory=dict)
+    lanes: int | None = None
     collate: Node | None = None
     mean: list[float] | None = None
     std: list[float] | None = None
@@ -69,6 +71,7 @@ class LaunchConfig:
 @dataclass(frozen=True)
 class CheckpointConfig:
     keep: int = 2
+    only_trained: bool = False
 
     def __post_init__(self) -> None:
         require_at_least("checkpoint.keep", self.keep, 1)
@@ -95,6 +98,7 @@ class SearchConfig:
 @dataclass(frozen=True, kw_only=True)
 class Settings(StepConfig):
     batch_size: int
+    batch_ramp: list[RampStage] | None = None
     val_batch_size: int | None = None
     deterministic: bool = False
     tf32: bool | None = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -26,7 +27,8 @@ from evenstep.samplers.slicing import Slicing
 from evenstep.samplers.stream import ENDLESS, one_pass
 from evenstep.sources.facts import find_fact
 from evenstep.sources.labels import classes_of, targets_of
-from evenstep.sources.parts import parts_of
+from evenstep.sources.lanes import Lanes
+from evenstep.sources.parts import lengths_of, parts_of, tokens_per_record
 from evenstep.sources.splits import Splits, choose_splits, is_iterable, length_of
 from evenstep.training import Task
 from evenstep.training.backends import torch_switches
@@ -72,10 +74,15 @@ class Factory:
         splits = choose_splits(self.dataset, config)
         for name in filter(config.extra_val.get, config.extra_val):
             splits.add_extra(name, self.dataset(f"extra_val.{name}"))
+        if tokens := tokens_per_record(splits.train):  # kept, so that `eval` needs no training set
+            self.facts["tokens_per_record"] = tokens
         return splits
 
     def plan(self, dataset_size: int | None) -> Plan:
-        return self.settings.schedule.resolve(self.settings.batch_size, dataset_size)
+        settings, tokens = self.settings, self.facts.get("tokens_per_record")
+        return settings.schedule.resolve(
+            settings.batch_size, dataset_size, tokens, settings.batch_ramp
+        )
 
     def lr_curve(self, plan: Plan) -> Curve:
         return make_curve(self._node("lr"), plan, self.settings.optimizer["lr"])
@@ -106,6 +113,8 @@ class Factory:
                 targets=lambda: targets_of(dataset),
                 classes=lambda: classes_of(dataset),
                 parts=lambda: parts_of(dataset),
+                lengths=lambda: lengths_of(dataset),
+                plan=lambda: plan,
                 seed=lambda: settings.seed,
                 batch_size=lambda: settings.batch_size,
                 records_per_epoch=lambda: plan.ruler.records_per_epoch,
@@ -159,7 +168,8 @@ class Factory:
     def first_batch(self, dataset: Any, augment: Augment, size: int) -> Any:
         """The first records, as validation would get them."""
         size = min(size, length_of(dataset) or size)
-        with closing(self.loader(self._feed(dataset, augment, False, size))) as loader:
+        feed = replace(self._feed(dataset, augment, False, size), lanes=None)
+        with closing(self.loader(feed)) as loader:
             return next(iter(loader.batches(one_pass(size, size, 0, 1))))[1]
 
     def validation(self, dataset: Any, split: str, augment: Augment, task: Task) -> Validation:
@@ -194,7 +204,10 @@ class Factory:
             is_function = not isinstance(target_of(node, "dataset.collate"), type)
             collate = instantiate({"_partial_": is_function, **node}, "dataset.collate")
         device = self.ranks.device
-        return Feed(dataset, settings.seed, augment, collate, training, device, None, size)
+        lanes = None
+        if (count := settings.dataset.lanes) is not None:
+            lanes = Lanes(count, size, self.ranks.rank, self.ranks.world_size)
+        return Feed(dataset, settings.seed, augment, collate, training, device, None, size, lanes)
 
     def _node(self, group: str) -> Config:
         return self.with_facts({group: getattr(self.settings, group)})[group]

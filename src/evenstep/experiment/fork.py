@@ -14,6 +14,7 @@ from evenstep.experiment.leaks import holdout_has_moved
 from evenstep.experiment.wiring import Experiment
 from evenstep.sources.labels import classes_of
 from evenstep.training.checkpoints import Checkpoints, read_checkpoint
+from evenstep.training.only_trained import completed
 from evenstep.training.optimizer_specs import read_specs
 from evenstep.training.optimizer_state import with_new_hyperparameters
 
@@ -28,7 +29,7 @@ def inherit(experiment: Experiment) -> tuple[dict[str, Any], dict[str, Any], lis
     if parent.folder.path.resolve() == Path(experiment.factory.job.folder).resolve():
         raise UserError("parent.run is this run's own folder. Use another hydra.run.dir.")
     path = Checkpoints(parent.folder.path).named(wanted.checkpoint)
-    theirs = read_checkpoint(path)
+    theirs = completed(read_checkpoint(path), experiment.model)
     origin = {"run": wanted.run, "id": parent.metadata["id"], "checkpoint": path.name}
     origin |= {"step": theirs["step"], "take": wanted.take}
 

@@ -7,6 +7,7 @@ from torch import nn
 from evenstep.attributes import find_inside
 from evenstep.clock import Plateau
 from evenstep.clock.plan import Event
+from evenstep.clock.ramp import RampRuler
 from evenstep.clock.schedulers import TorchScheduler
 from evenstep.distributed.tree import walk
 from evenstep.experiment.plan_text import plan_text
@@ -37,6 +38,8 @@ def summarize(experiment: Experiment, findings: Findings) -> dict[str, Any]:
         "total_steps": plan.total_steps,
         "total_records": ruler.records_after(plan.total_steps),
         "batch_size": ruler.batch_size,
+        "batch_ramp": [[s.steps_before + 1, s.size] for s in getattr(ruler, "stretches", ())],
+        "tokens_per_record": ruler.tokens_per_record,
         "records_per_epoch": ruler.records_per_epoch,
         "last_batch": ruler.last_batch,
         "epochs": ruler.epoch_after(plan.total_steps),
@@ -187,6 +190,11 @@ def _warnings(experiment: Experiment, micro_batches: list[list[int]], warmup: in
                 f"The task's {trainable[0]} is neither trained nor saved, since the task is not an "
                 "nn.Module."
             )
+    if (
+        isinstance(plan.ruler, RampRuler)
+        and plan.ruler.stretches[-1].steps_before >= plan.total_steps
+    ):
+        found.append("batch_ramp is as long as the run, which never reaches batch_size.")
     if warmup > plan.total_steps:
         found.append("lr.warmup is longer than the run, which never reaches optimizer.lr.")
     if settings.best.patience is not None and not experiment.validations:

@@ -46,9 +46,15 @@ def plan_text(plan: dict[str, Any], peak_lr: float) -> str:
         "epoch": f"{epoch:,} records ({plan['schedule']}, last_batch={plan['last_batch']})"
         if epoch
         else "none (by_batches)",
-        "length": f"{plan['length']}: {total:,} steps, {plan['total_records']:,} records",
+        "length": f"{plan['length']}: {total:,} steps, {plan['total_records']:,} records"
+        + (
+            f", {plan['total_records'] * per:,} tokens"
+            if (per := plan["tokens_per_record"])
+            else ""
+        ),
         "batch": f"{plan['batch_size']:,} records: {' or '.join(shares)} per rank, "
         f"on {plan['world_size']} {plan['device']} rank(s)",
+        "ramp": ", ".join(f"{size:,} from step {step:,}" for step, size in plan["batch_ramp"]),
         "lr": f"peaks at {peak}{warmup}" + (f"; {_some(scales)}" if scales else ""),
         "best": _best(plan["best"]) if plan["best"] else "",
         **{name: event(plan[name]) for name in ("validate", "checkpoint", "log") if plan[name]},

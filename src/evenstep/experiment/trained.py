@@ -12,11 +12,12 @@ from evenstep.experiment.factory import Factory
 from evenstep.sources.splits import checked, length_of
 from evenstep.training.checkpoints import Checkpoints, read_checkpoint
 from evenstep.training.modules import deep_copy, load_module_state
+from evenstep.training.only_trained import completed
 from evenstep.training.run import Run
 from evenstep.training.task import Task, module_of
 from evenstep.training.validation import Scores
 
-_WEIGHTS = ("step", "model", "ema", "task", "buffers", "best")
+_WEIGHTS = ("step", "model", "ema", "task", "buffers", "best", "left_out")
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,11 @@ class Trained:
         self, model: nn.Module, task: Task | None, device: torch.device
     ) -> dict[str, nn.Module]:
         """The model and any EMA of it, by their metrics' prefix. All end in eval mode."""
-        models = {"": self._filled(model, "model", device, copy=False)}
-        if self.state["ema"]:
-            models["ema/"] = self._filled(model, "ema", device, copy=True)
+        # The average first, from a copy of the model as it was built.
+        average = (
+            {"ema/": self._filled(model, "ema", device, copy=True)} if self.state["ema"] else {}
+        )
+        models = {"": self._filled(model, "model", device, copy=False), **average}
         if task is not None and (module := module_of(task)) is not None:
             self._filled(module, "task", device, copy=False)
         return models
@@ -61,9 +64,10 @@ class Trained:
     def _filled(self, module: nn.Module, key: str, device: torch.device, copy: bool) -> nn.Module:
         module = deep_copy(module, "ema_decay") if copy else module
         buffers = self.state["buffers"].get("task" if key == "task" else "model", ())
+        state = self.state if key == "task" else completed(self.state, module)
         try:
             module.train()  # as it was saved, which matters to layers that merge weights in eval()
-            load_module_state(module.to(device), self.state[key], buffers)
+            load_module_state(module.to(device), state[key], buffers)
         except RuntimeError as error:
             raise UserError(f"{self.path} does not fit the model: {error}") from error
         module.eval()

@@ -28,6 +28,7 @@ from evenstep.training.hooks import Hooks
 from evenstep.training.learner import Learner
 from evenstep.training.modes import Modes
 from evenstep.training.modules import roots_of, sparse_embeddings
+from evenstep.training.only_trained import hashes_of_frozen
 from evenstep.training.optimization import Optimization
 from evenstep.training.param_groups import Grouping
 from evenstep.training.pipeline import Pipeline
@@ -94,6 +95,7 @@ def build_run(experiment: "Experiment", console: Console, watchdog: Watchdog) ->
         Context(plan, learner, tracker, folder, data),
         pipeline.fingerprint,
         partial(score_test_split, factory) if settings.test_at_end else None,
+        unchanged=hashes_of_frozen(experiment.model) if settings.checkpoint.only_trained else {},
     )
 
 

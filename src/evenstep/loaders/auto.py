@@ -3,10 +3,12 @@
 from evenstep.loaders import memory
 from evenstep.loaders.base import Loader
 from evenstep.loaders.feed import Feed
+from evenstep.loaders.lanes import LaneLoader
 from evenstep.loaders.streaming import Streaming
 from evenstep.loaders.threads import Threads, crops_photos
 from evenstep.loaders.workers import Workers
 from evenstep.sources.image_files import ImageFiles
+from evenstep.sources.iterables import ShardGroups
 from evenstep.sources.splits import is_iterable
 
 
@@ -37,5 +39,9 @@ def in_workers(
         workers: Processes per rank. 0 loads in the main process; None chooses from the cores.
         prefetch: How many micro-batches (chunks, for an iterable) each worker loads ahead.
     """
+    if feed.lanes is not None and is_iterable(feed.dataset):
+        # A validation set with too few shards is read whole by every rank.
+        if feed.training or ShardGroups(feed.dataset, 0, None).shards >= max(feed.lanes.count, 2):
+            return LaneLoader(feed, feed.lanes, local_ranks, workers, prefetch)
     kind = Streaming if is_iterable(feed.dataset) else Workers
     return kind(feed, local_ranks, workers, prefetch)

@@ -16,6 +16,8 @@ class Loader(Protocol):
     description: str = "custom"  # the plan's `loader` line
     # For a dataset without random access: where to resume reading. Saved in checkpoints.
     bookmark: dict[str, Any] | None = None
+    # True if each rank's has other keys. A checkpoint then holds them all, and gives each rank all.
+    bookmark_is_per_rank: bool = False
 
     @abstractmethod
     def batches(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Loaded]:

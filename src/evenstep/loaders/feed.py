@@ -18,6 +18,7 @@ from evenstep.samplers.stream import MicroBatch
 from evenstep.sources.arrays import ArrayDataset
 from evenstep.sources.generators import generators_in, seed_generators
 from evenstep.sources.image_files import ImageFiles
+from evenstep.sources.lanes import Lanes
 from evenstep.sources.splits import is_iterable, unwrapped
 
 
@@ -53,6 +54,7 @@ class Feed:
         device: The device to put batches on.
         shuffle_buffer: For an iterable dataset: records shuffled at a time. None keeps its order.
         largest_batch: The most records in a micro-batch, for loaders that preallocate memory.
+        lanes: For an iterable dataset: the lanes that this rank reads. None reads everything.
     """
 
     dataset: Any
@@ -63,6 +65,7 @@ class Feed:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     shuffle_buffer: int | None = None
     largest_batch: int = 1024
+    lanes: Lanes | None = None
 
     @cached_property
     def _unwrapped(self) -> tuple[Any, Ints | None]:

@@ -19,6 +19,7 @@ from evenstep.loaders.upload import upload
 from evenstep.rng import Ints
 from evenstep.samplers.stream import MicroBatch
 from evenstep.sources.arrays import ArrayDataset, as_tensor, unit_range, widened
+from evenstep.sources.text.token_rows import TokenRows
 
 # Larger arrays stay on the host, and leave the GPU to the model.
 _MAX_GPU_MEMORY_FRACTION = 0.25
@@ -26,7 +27,7 @@ _MAX_GPU_MEMORY_FRACTION = 0.25
 
 def obstacle(feed: Feed) -> str | None:
     """Why `Memory` cannot load this feed, or None if it can."""
-    if not feed.is_plain(ArrayDataset, TensorDataset):
+    if not feed.is_plain(ArrayDataset, TensorDataset, TokenRows):
         return f"{type(feed.source).__name__} is not a plain ArrayDataset or TensorDataset"
     if feed.collate is not None:
         return "dataset.collate needs single records"
@@ -34,7 +35,7 @@ def obstacle(feed: Feed) -> str | None:
 
 
 class Memory(Loader):
-    """Loads an ArrayDataset or TensorDataset by indexing whole micro-batches, with no workers.
+    """Loads arrays, tensors or rows of tokens by indexing whole micro-batches, with no workers.
 
     Args:
         feed: The dataset, with its augmentation and device.
@@ -80,8 +81,10 @@ class Memory(Loader):
         gather(images, records, moves, augment.scaling(images.shape[1]), out.numpy())
         return feed.deliver([out, labels], micro_batch, augmented=True)
 
-    def _gather(self, micro_batch: MicroBatch) -> list[torch.Tensor]:
+    def _gather(self, micro_batch: MicroBatch) -> Any:
         records = self.feed.in_source(micro_batch.records)
+        if isinstance(self.dataset, TokenRows):
+            return self.dataset.gather(records)
         columns = [_take(column, records, self.feed.device) for column in self._columns]
         if not isinstance(self.dataset, ArrayDataset):
             return columns

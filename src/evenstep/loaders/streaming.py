@@ -1,25 +1,22 @@
 """Iterable datasets. Every rank reads all the records, in the same order, and keeps its own."""
 
 import itertools
+import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
-import torch
-from torch.utils.data import IterableDataset
 from tqdm import tqdm
 
-from evenstep.containers import map_leaves
 from evenstep.errors import UserError
 from evenstep.loaders.base import Loaded, Loader
 from evenstep.loaders.feed import Feed, check_counts
-from evenstep.loaders.worker_process import DEAD_WORKER, Failure, data_loader
+from evenstep.loaders.piping import explain_dead_worker, from_worker
 from evenstep.loaders.workers import default_workers
 from evenstep.samplers.stream import ENDLESS, MicroBatch
 from evenstep.sources.digest import digest
 from evenstep.sources.iterable_trial import Trial, try_out
-from evenstep.sources.iterables import Chunk, Lanes
+from evenstep.sources.iterables import ShardGroups
 
 
 class Streaming(Loader):
@@ -31,21 +28,28 @@ class Streaming(Loader):
         workers = max(1, default_workers(local_ranks)) if workers is None else workers
         check_counts(workers, prefetch)
         self.feed, self.prefetch = feed, prefetch
-        self.lanes = Lanes(feed.dataset, feed.seed, feed.shuffle_buffer if feed.training else None)
-        self.workers = min(workers, self.lanes.count)
+        self.groups = ShardGroups(
+            feed.dataset, feed.seed, feed.shuffle_buffer if feed.training else None
+        )
+        self.workers = min(workers, self.groups.count)
         self.description = f"workers ({self.workers} per rank, on an iterable)"
         # Where a resume starts reading: at or before the most recently yielded records.
         self.bookmark: dict[str, Any] = self._start_of_pass(0, 0)
         self._blocks: Any = None
+        self.suggests_lanes = local_ranks > 1 or int(os.environ.get("WORLD_SIZE", 1)) > 1
 
     def notes(self) -> list[str]:
-        lanes, trial = self.lanes, self._trial
-        order = f"shuffled {lanes.buffer:,} at a time" if lanes.buffer else "in a fixed order"
+        groups, trial = self.groups, self._trial
+        order = f"shuffled {groups.buffer:,} at a time" if groups.buffer else "in a fixed order"
         resume = "loads its state_dict" if trial.state_works else "reads its pass again up to there"
         notes = [
-            f"dataset.train is an iterable of {lanes.shards} shard(s): every rank reads all of it "
+            f"dataset.train is an iterable of {groups.shards} shard(s): every rank reads all of it "
             f"and keeps its slice. Records come {order}. A resume {resume}."
         ]
+        if self.suggests_lanes and groups.shards > 1:
+            notes.append(
+                f"With dataset.lanes=N, up to {groups.shards}, each rank would read only a part."
+            )
         if not trial.repeats:
             notes.append(
                 "Two copies of dataset.train gave different records, so this run cannot be "
@@ -54,12 +58,7 @@ class Streaming(Loader):
         return notes
 
     def explain(self, error: BaseException) -> UserError | None:
-        if self.workers == 0 or not DEAD_WORKER.match(str(error)):
-            return None
-        return UserError(
-            f"a loader worker died: {str(error).strip()}\nIf memory ran out, lower sampler.buffer. "
-            "To see a crash in the dataset's code, set loader.workers=0."
-        )
+        return explain_dead_worker(error) if self.workers else None
 
     @cached_property
     def _trial(self) -> Trial:
@@ -102,8 +101,8 @@ class Streaming(Loader):
     def _open(self) -> None:
         if self._blocks is None:
             start = self.bookmark if self.feed.training else self._start_of_pass(0, 0)
-            self.lanes.keeps_state = self.feed.training and self._trial.state_works
-            is_usable = start["block"] == 0 or self.lanes.keeps_state
+            self.groups.keeps_state = self.feed.training and self._trial.state_works
+            is_usable = start["block"] == 0 or self.groups.keeps_state
             self._blocks = self._read_blocks(start) if is_usable else self._read_pass_again(start)
             self._block: list[Any] = []
             self._start = start["position"]
@@ -136,7 +135,7 @@ class Streaming(Loader):
             "position": position,
             "pass": number,
             "block": 0,
-            "marks": self.lanes.start_of_pass(),
+            "marks": self.groups.start_of_pass(),
         }
 
     def _read_pass_again(self, at: dict[str, Any]) -> Iterator[tuple[list[Any], dict[str, Any]]]:
@@ -151,72 +150,32 @@ class Streaming(Loader):
         """Yields each shuffled block, with a bookmark at or before its start."""
         passes, count = ENDLESS if self.feed.training else 1, max(self.workers, 1)
         readers = [
-            self._reader(range(n, self.lanes.count, count), at, passes) for n in range(count)
+            self._reader(range(n, self.groups.count, count), at, passes) for n in range(count)
         ]
         bookmark = at
         try:
             while at["pass"] < passes:
-                chunks = {lane: _received(readers[lane % count]) for lane in at["marks"]}
+                chunks = {group: next(readers[group % count]) for group in at["marks"]}
                 items = list(itertools.chain.from_iterable(c.items for c in chunks.values()))
                 if not items and at["block"] == 0:
                     raise UserError(
                         f"the iterable dataset gave no record in pass {at['pass'] + 1}.\n"
                         "Its __iter__ must start afresh each time that it is called."
                     )
-                order = self.lanes.order(len(items), "buffer", at["pass"], at["block"])
+                order = self.groups.order(len(items), "buffer", at["pass"], at["block"])
                 yield [items[n] for n in order], bookmark
                 position = at["position"] + len(items)
-                if marks := {lane: c.mark for lane, c in chunks.items() if c.mark is not None}:
+                if marks := {group: c.mark for group, c in chunks.items() if c.mark is not None}:
                     at = {**at, "position": position, "block": at["block"] + 1, "marks": marks}
-                    bookmark = at if self.lanes.keeps_state else bookmark
+                    bookmark = at if self.groups.keeps_state else bookmark
                 else:
                     at = bookmark = self._start_of_pass(at["pass"] + 1, position)
         finally:
             readers.clear()  # a DataLoader stops its workers when it is dropped
 
-    def _reader(self, lanes: range, at: dict[str, Any], passes: int) -> Iterator[Any]:
+    def _reader(self, groups: range, at: dict[str, Any], passes: int) -> Iterator[Any]:
         if self.workers == 0:
-            return self.lanes.chunks(lanes, at, passes)
-        # One DataLoader per worker, so that a dataset that shards by worker sees num_workers=1.
-        reader = _Reader(self.lanes, lanes, at, passes)
-        return iter(data_loader(reader, 1, prefetch_factor=self.prefetch * len(lanes)))
-
-
-@dataclass
-class _Reader(IterableDataset[Any]):
-    lanes: Lanes
-    mine: range
-    start: dict[str, Any]
-    passes: int
-
-    def __iter__(self) -> Iterator[Any]:
-        try:
-            for chunk in self.lanes.chunks(self.mine, self.start, self.passes):
-                yield Chunk(map_leaves(chunk.items, _can_pack, _Packed), chunk.mark)
-        except Exception as error:
-            yield Failure.of(error)
-
-
-def _can_pack(value: object) -> bool:
-    """A subclass, such as torchvision's `Mask`, would lose its type."""
-    return type(value) is torch.Tensor and value.layout == torch.strided
-
-
-class _Packed:
-    """A tensor sent between processes as bytes. A shared tensor would use a file descriptor."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.dtype, self.shape = tensor.dtype, tensor.shape
-        self.content = tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().copy()
-
-    def unpack(self) -> torch.Tensor:
-        if not len(self.content):
-            return torch.empty(self.shape, dtype=self.dtype)
-        return torch.from_numpy(self.content).view(self.dtype).view(self.shape)
-
-
-def _received(reader: Iterator[Any]) -> Chunk:
-    if isinstance(chunk := next(reader), Failure):
-        raise chunk.kind(chunk.message)
-    items = map_leaves(chunk.items, lambda value: isinstance(value, _Packed), _Packed.unpack)
-    return Chunk(items, chunk.mark)
+            return self.groups.chunks(groups, at, passes)
+        return from_worker(
+            partial(self.groups.chunks, groups, at, passes), self.prefetch * len(groups)
+        )

@@ -41,7 +41,11 @@ def _curves(result: Result) -> dict[str, list[list[Any]]]:
     curves: dict[str, list[list[Any]]] = {}
     for row in result.rows:
         for name, value in row.items():
-            if value is not None and name not in _AXES and not name.endswith("/records"):
+            if (
+                value is not None
+                and name not in (*_AXES, "tokens")
+                and not name.endswith("/records")
+            ):
                 curves.setdefault(name, []).append([*map(row.get, _AXES), value])
     return {name: _thinned(points) for name, points in curves.items()}
 

@@ -2,6 +2,7 @@
 
 from evenstep.samplers.balanced import Balanced
 from evenstep.samplers.base import Sampler
+from evenstep.samplers.by_length import ByLength
 from evenstep.samplers.mixture import Mixture
 from evenstep.samplers.partial import Partial
 from evenstep.samplers.pk import PK
@@ -13,6 +14,7 @@ from evenstep.samplers.weighted import Weighted
 __all__ = [
     "PK",
     "Balanced",
+    "ByLength",
     "Mixture",
     "Partial",
     "Sampler",

@@ -25,9 +25,15 @@ class Slicing:
         """Refuses sizes that cannot be split. Batches must start at multiples of `pattern_size`."""
         if self.micro_batch_size is not None:
             require_at_least("micro_batch_size", self.micro_batch_size, 1)
-        if ruler.batch_size < self.world_size:
+        if ramp := ruler.full_sizes[1:]:
+            if pattern_size > self.group_size or any(size % self.group_size for size in ramp):
+                raise UserError(
+                    "batch_ramp would split the sampler's batches or groups, whose records depend "
+                    "on the batch size.\nUse another sampler, or no ramp."
+                )
+        if (smallest := min(ruler.full_sizes)) < self.world_size:
             raise UserError(
-                f"batch_size={ruler.batch_size} is counted over all ranks, and there are "
+                f"batch_size={smallest} is counted over all ranks, and there are "
                 f"{self.world_size}.\nRaise batch_size, or lower launch.nproc."
             )
         sizes = {"batch_size": ruler.batch_size, "micro_batch_size": self.micro_batch_size}

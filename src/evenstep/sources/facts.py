@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from torch.utils.data import ConcatDataset
 
 from evenstep.errors import UserError, nearest
 from evenstep.rng import seed_globals
@@ -46,6 +47,10 @@ def find_fact(name: str, splits: Splits, key: str) -> Any:
     while not hasattr(dataset, name) and hasattr(dataset, "dataset"):
         dataset = dataset.dataset
     own = getattr(dataset, name, None)
+    if own is None and isinstance(dataset, ConcatDataset):  # if its parts agree
+        values = [getattr(part, name, None) for part in dataset.datasets]
+        is_plain = all(isinstance(each, int | float | str) for each in values)
+        own = values[0] if is_plain and name not in _FACTS and len(set(values)) == 1 else None
     if isinstance(own := own.item() if isinstance(own, np.generic) else own, int | float | str):
         return own
     if name not in _FACTS:

@@ -20,4 +20,6 @@ def fingerprint(dataset: Any, sampler: Sampler) -> dict[str, Any]:
             targets = targets.astype("<i8")
         found["labels"] = digest([targets, classes_of(dataset)])
         found["order"] = digest(np.asarray(sampler.records_at(np.arange(1024)), "<i8"))
+    if starts := getattr(sampler, "stage_starts", None):  # in %, they move with the run's length
+        found["starts of sampler.stages"] = starts
     return found

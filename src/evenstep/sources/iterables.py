@@ -1,8 +1,8 @@
 """Reads an iterable dataset in an order that does not depend on the number of ranks or workers.
 
-A lane is a group of shards that one reader goes through in order. A sharded dataset has up to
-`MOST_LANES` lanes, and any other has one. A chunk is a run of consecutive records of one lane.
-A block is one chunk from each unfinished lane, and serves as the shuffle buffer.
+A group is some shards that one reader goes through in order. A sharded dataset has up to
+`MOST_GROUPS` groups, and any other has one. A chunk is a run of consecutive records of one group.
+A block is one chunk from each unfinished group, and serves as the shuffle buffer.
 """
 
 import copy
@@ -17,20 +17,20 @@ from evenstep.attributes import find_inside
 from evenstep.rng import derive, derive_one, root_key, seed_globals
 from evenstep.samplers.permutation import permute
 
-MOST_LANES = 8
+MOST_GROUPS = 8
 _UNSHUFFLED_BLOCK = 256
 
-# How far a lane has been read: its current shard, and that shard's state_dict.
+# How far a group has been read: its current shard, and that shard's state_dict.
 Mark = dict[str, Any]
 
 
 @dataclass
 class Chunk:
     items: list[Any]
-    mark: Mark | None  # after these items; None when the lane has ended for this pass
+    mark: Mark | None  # after these items; None when the group has ended for this pass
 
 
-class Lanes:
+class ShardGroups:
     def __init__(self, dataset: Any, seed: int, buffer: int | None) -> None:
         self.dataset, self.seed, self.buffer = dataset, seed, buffer
         self._cuts = _takes_and_skips(dataset)
@@ -41,12 +41,12 @@ class Lanes:
         self._sets_epoch = not self._cuts or not (
             getattr(dataset, "num_shards", 1) > 1 or find_inside(self._cuts, _is_shuffle)
         )
-        self.count = min(self.shards, MOST_LANES)
+        self.count = min(self.shards, MOST_GROUPS)
         self.chunk_size = -(-(buffer or _UNSHUFFLED_BLOCK) // self.count)
         self.keeps_state = False  # whether marks hold the dataset's state
 
     def start_of_pass(self) -> dict[int, Mark]:
-        return {lane: {"shard": 0, "state": None} for lane in range(self.count)}
+        return {group: {"shard": 0, "state": None} for group in range(self.count)}
 
     def order(self, size: int, purpose: str, pass_number: int, block: int = 0) -> list[int]:
         if self.buffer is None or size < 2:
@@ -55,19 +55,22 @@ class Lanes:
         return permute(np.arange(size), size, derive(key, np.full(size, block))).tolist()
 
     def chunks(self, mine: Sequence[int], bookmark: dict[str, Any], passes: int) -> Iterator[Chunk]:
-        """The chunks of the lanes `mine`, round-robin, starting from a bookmark."""
+        """The chunks of the groups `mine`, round-robin, starting from a bookmark."""
         block, marks = bookmark["block"], bookmark["marks"]
         for number in range(bookmark["pass"], passes):
-            live = {n: self._read(n, number, block, marks[n]) for n in mine if n in marks}
+            live = {n: self.read(n, number, block, marks[n]) for n in mine if n in marks}
             while live:
-                for lane in list(live):
-                    yield (chunk := next(live[lane]))
+                for group in list(live):
+                    yield (chunk := next(live[group]))
                     if chunk.mark is None:
-                        del live[lane]
+                        del live[group]
             block, marks = 0, self.start_of_pass()
 
-    def _read(self, lane: int, pass_number: int, block: int, mark: Mark) -> Iterator[Chunk]:
-        shards = self.order(self.shards, "shards", pass_number)[lane :: self.count]
+    def shards_of(self, group: int, pass_number: int) -> list[int]:
+        return self.order(self.shards, "shards", pass_number)[group :: self.count]
+
+    def read(self, group: int, pass_number: int, block: int, mark: Mark) -> Iterator[Chunk]:
+        shards = self.shards_of(group, pass_number)
         source: Any = None
         at = mark["shard"]
 
@@ -85,7 +88,7 @@ class Lanes:
 
         remaining = items()
         for number in itertools.count(block):
-            seed_globals(self.seed, f"iterable {pass_number} {lane}", number)
+            seed_globals(self.seed, f"iterable {pass_number} {group}", number)
             chunk = list(itertools.islice(remaining, self.chunk_size))
             if len(chunk) < self.chunk_size:
                 yield Chunk(chunk, None)

@@ -63,3 +63,25 @@ def name_of(dataset: Any, record: int) -> str | None:
         return None
     dataset, record = locate(dataset, record)
     return dataset.name_of(record) if hasattr(dataset, "name_of") else None
+
+
+def tokens_per_record(dataset: Any) -> int | None:
+    """The dataset's attribute of that name, or its parts' if they agree."""
+    dataset = unwrapped(dataset)[0]
+    if isinstance(own := getattr(dataset, "tokens_per_record", None), int | np.integer):
+        return int(own) or None
+    found = (
+        set(map(tokens_per_record, dataset.datasets)) if isinstance(dataset, ConcatDataset) else ()
+    )
+    return next(iter(found)) if len(found) == 1 else None
+
+
+def lengths_of(dataset: Any) -> np.ndarray | None:
+    """Each record's length, from the dataset's `lengths`."""
+    whole, subset = unwrapped(dataset)
+    if (lengths := getattr(whole, "lengths", None)) is None and isinstance(whole, ConcatDataset):
+        parts = [each for part in whole.datasets if (each := lengths_of(part)) is not None]
+        lengths = np.concatenate(parts) if len(parts) == len(whole.datasets) else None
+    if lengths is None:
+        return None
+    return np.asarray(lengths) if subset is None else np.asarray(lengths)[subset]

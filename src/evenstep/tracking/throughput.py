@@ -44,7 +44,13 @@ class Throughput:
         self.trained += seconds
         self.waited += seconds_waited
         wait = min(seconds_waited / seconds, 1.0)
-        return {"perf/records_per_s": round(records / seconds, 2), "perf/data_wait": round(wait, 4)}
+        rates = {
+            "perf/records_per_s": round(records / seconds, 2),
+            "perf/data_wait": round(wait, 4),
+        }
+        if tokens := self.ruler.tokens_per_record:
+            rates["perf/tokens_per_s"] = round(records * tokens / seconds, 2)
+        return rates
 
     def advice(self) -> str | None:
         if self.trained < _SECONDS_WORTH_ADVICE or self.waited < _HIGH_DATA_WAIT * self.trained:

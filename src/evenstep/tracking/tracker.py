@@ -93,11 +93,9 @@ class Tracker:
 
     def _clock(self, step: int) -> Row:
         ruler = self.plan.ruler
-        return {
-            "step": step,
-            "records": ruler.records_after(step),
-            "epoch": ruler.epoch_after(step),
-        }
+        records = ruler.records_after(step)
+        clock = {"step": step, "records": records, "epoch": ruler.epoch_after(step)}
+        return clock | ({"tokens": records * per} if (per := ruler.tokens_per_record) else {})
 
     def _each_logger(self, call: Callable[[Logger], None]) -> None:
         for name, logger in list(self._loggers.items()):

@@ -33,6 +33,7 @@ _ADDED_IN_2: dict[str, Any] = {
     "in_eval": None,
     "callbacks": {},
     "weights_hash": None,
+    "left_out": {},
     "stopped": False,
     "plateau": [],
 }

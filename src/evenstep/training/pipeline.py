@@ -13,6 +13,7 @@ from evenstep.samplers.replayed import Replayed
 from evenstep.samplers.slicing import Slicing
 from evenstep.samplers.stream import ENDLESS, Stream
 from evenstep.sources.fingerprint import fingerprint
+from evenstep.sources.iterables import ShardGroups
 from evenstep.sources.splits import is_iterable
 
 
@@ -47,7 +48,16 @@ def build_pipeline(
     sizes = (n for batch in plan.ruler.batch_sizes for own in slicing.sizes(batch) for n in own)
     feed = replace(feed, largest_batch=max(sizes))
     stream = Stream(plan, sampler, slicing, rank)
-    return Pipeline(feed, stream, make_loader(feed), fingerprint(feed.dataset, sampler))
+    if feed.lanes is not None:
+        if not is_iterable(feed.dataset):
+            raise UserError(
+                "dataset.lanes is for iterables. A map-style dataset is shared out anyway."
+            )
+        feed.lanes.check(plan.ruler, slicing, ShardGroups(feed.dataset, 0, None).shards)
+    loader = make_loader(feed)
+    if feed.lanes is not None and not loader.bookmark_is_per_rank:
+        raise UserError("dataset.lanes needs loader=auto or loader=workers.")
+    return Pipeline(feed, stream, loader, fingerprint(feed.dataset, sampler))
 
 
 def check_sampler_for_iterable(kind: Any) -> None:

@@ -22,6 +22,7 @@ from evenstep.training.hooks import Hooks
 from evenstep.training.learner import Learner
 from evenstep.training.loss_meter import Diverged
 from evenstep.training.modules import keeping_their_parts
+from evenstep.training.only_trained import completed, without_unchanged
 from evenstep.training.stopping import Stop
 from evenstep.training.validation import Scores, Validation
 from evenstep.training.watchdog import Watchdog
@@ -44,6 +45,7 @@ class Run:
     fingerprint: dict[str, Any]  # of what defines the stream
     test: Callable[["Run"], Scores] | None = None  # the test pass at the end
     data: dict[str, Any] = field(default_factory=dict)  # what the files held, on rank 0
+    unchanged: dict[str, str] = field(default_factory=dict)  # for `checkpoint.only_trained`
     step: int = 0
     next_log: int = 0
     validation_pending: bool = False  # this step's validation was interrupted, and is still to do
@@ -161,11 +163,15 @@ class Run:
         # Infinite weights show in the loss only a step later, by when they would be saved.
         if not all(torch.isfinite(p).all() for p in self.learner.forward.parameters()):
             raise Diverged(self.step, "the weights are no longer finite")
+        bookmark = self.batches.loader.bookmark
+        if self.batches.loader.bookmark_is_per_rank:
+            bookmark = {key: own for each in ranks.gather(bookmark) for key, own in each.items()}
         self.watchdog.saving = True
         with self.tracker.throughput.paused(), ranks.share_errors():
             if ranks.is_rank_zero:
-                state = on_host(self.state_dict())
+                state = on_host(self.state_dict() | {"bookmark": bookmark})
                 state["weights_hash"] = weights_hash(state["model"])
+                state = without_unchanged(state, self.unchanged)
                 self.tracker.flush(self.step, self.best.summary())
                 # In this order, `last.pt` never refers to a `best.pt` that was not written.
                 if as_best:
@@ -201,7 +207,7 @@ class Run:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.step, self.validation_pending = state["step"], state["owes_validation"]
-        self.learner.load_state_dict(state)
+        self.learner.load_state_dict(completed(state, self.learner.model))
         self.best.load_state_dict(state["best"])
         self.tracker.load_state_dict(state["tracker"])
         self.hooks.load_state_dict(state["callbacks"])

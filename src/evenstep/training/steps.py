@@ -24,6 +24,7 @@ from evenstep.rng import preserved_generators, seed_globals
 from evenstep.samplers import Sampler, Shuffle
 from evenstep.samplers.slicing import Slicing
 from evenstep.sources.contents import contents_of
+from evenstep.sources.parts import tokens_per_record
 from evenstep.sources.splits import checked, length_of
 from evenstep.training.pipeline import build_pipeline
 
@@ -72,7 +73,7 @@ class Steps:
         )
         kind: Any = "by_batches" if epoch is None else "by_records"
         schedule = Schedule(kind, length, last_batch=last_batch, records_per_epoch=epoch)
-        self.plan: Plan = schedule.resolve(batch_size, None)
+        self.plan: Plan = schedule.resolve(batch_size, None, tokens_per_record(dataset))
         self.step = 0  # the latest step: the number of batches handed out
 
         rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)

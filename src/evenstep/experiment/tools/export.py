@@ -19,8 +19,10 @@ from evenstep.experiment.factory import Factory
 from evenstep.experiment.tools.predict import inputs_of
 from evenstep.experiment.trained import Trained
 from evenstep.sources.images import input_of
+from evenstep.sources.text.tokenizer import BYTES, load_tokenizer
 from evenstep.sources.unlabelled import Inputs
 from evenstep.storage import write_json
+from evenstep.training.only_trained import completed
 
 FORMAT = 1
 _BY_HAND = "You can call torch.onnx.export on evenstep.load(RUN) yourself."
@@ -39,8 +41,13 @@ def export_run(
             folder, header = Path(name), {"format": FORMAT}
             if kind == "huggingface":
                 _save_pretrained(trained.load_one(factory.model(), weights, _CPU), plan, folder)
+                if isinstance(tokenizer := saved.config["dataset"].get("tokenizer"), str):
+                    if tokenizer != BYTES:
+                        load_tokenizer(tokenizer).save_pretrained(folder)
             else:
-                _save_tensors(trained.state[weights], folder / "model.safetensors")
+                state = trained.state
+                state = completed(state, factory.model()) if state["left_out"] else state
+                _save_tensors(state[weights], folder / "model.safetensors")
             if kind == "onnx":
                 model = trained.load_one(factory.model(), weights, _CPU)
                 _save_onnx(model, _example(factory, augment, inputs), folder / "model.onnx")
@@ -107,6 +114,8 @@ def _save_pretrained(model: Any, plan: dict[str, Any], folder: Path) -> None:
             f"--format huggingface needs a model with save_pretrained, and {type(model).__name__} "
             "has none.\nLeave --format out for plain safetensors."
         )
+    if hasattr(model, "merge_and_unload"):  # peft's adapters, which transformers alone cannot load
+        model = model.merge_and_unload()
     classes, config = plan["classes"] or [], getattr(model, "config", None)
     if config is not None and classes and getattr(config, "num_labels", None) == len(classes):
         config.id2label = dict(enumerate(classes))

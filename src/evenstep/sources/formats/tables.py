@@ -80,7 +80,7 @@ def read_table(
     required: Sequence[str],
     without_header: Callable[[list[str]], Sequence[str] | None],
     encoding: str | None,
-    encoding_key: str,
+    encoding_key: str | None,
 ) -> Table:
     """Finds a table's delimiter and header.
 

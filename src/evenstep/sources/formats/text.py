@@ -35,7 +35,8 @@ def text_and_notes(path: Path, encoding: str | None, key: str | None) -> tuple[s
         raise UserError(f"{path} is not text in a known encoding.\nSave it as UTF-8{other}.")
     notes = [] if re.match(r"utf[-_]?8", name.lower()) else [f"{path.name} is read as {name}."]
     if not encoding and name == "Windows-1252" and (word := re.search(r"\w*[^\0-\x7f]+\w*", text)):
-        notes[0] += f" If {word[0][:30]!r} is garbled, set {key}, as in {key}=cp1251."
+        fix = f"set {key}, as in {key}=cp1251" if key else "save it as UTF-8"
+        notes[0] += f" If {word[0][:30]!r} is garbled, {fix}."
     return text.removeprefix("\ufeff").rstrip("\x1a"), notes
 
 

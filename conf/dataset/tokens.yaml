@@ -1,0 +1,26 @@
+# Documents for a language model, tokenized once into a cache, as rows of `context` tokens.
+name: null  # on the Hub
+root: null  # or local files
+subset: null
+splits: null  # each split's name, or its files' pattern; null goes by the names
+tokenizer: bytes  # or a Hub name, or a folder
+context: 1024
+text_column: text
+prompt_column: null  # goes before the text, and is left out of the loss
+packing: stream  # or documents: whole ones, each attending only to itself
+too_long: refuse  # or truncate, skip
+train: &split
+  _target_: evenstep.sources.tokens
+  name: ${dataset.name}
+  root: ${dataset.root}
+  subset: ${dataset.subset}
+  splits: ${dataset.splits}
+  tokenizer: ${dataset.tokenizer}
+  context: ${dataset.context}
+  text_column: ${dataset.text_column}
+  prompt_column: ${dataset.prompt_column}
+  packing: ${dataset.packing}
+  too_long: ${dataset.too_long}
+  split: train
+val: {<<: *split, split: val}
+test: {<<: *split, split: test}

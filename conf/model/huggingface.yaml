@@ -1,0 +1,8 @@
+# A transformers model. Needs the `huggingface` extra.
+_target_: evenstep_lab.huggingface.transformers_model
+name: distilbert/distilgpt2
+head: causal_lm  # or classification, which needs num_classes
+num_classes: null
+pretrained: true
+config: {}  # changes to its config, such as {n_layer: 2}
+lora: null  # peft's LoraConfig, such as {r: 8, lora_alpha: 16}

@@ -1,0 +1,1 @@
+"""Hugging Face datasets, tokenizers, and documents as rows of tokens."""

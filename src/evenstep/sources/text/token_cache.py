@@ -1,0 +1,131 @@
+"""Documents, tokenized once into a memory-mapped cache.
+
+A cache is a folder. It is built in pieces, which an interruption keeps. `tokens.npy` has every
+document's tokens in a row, each ending with the end-of-text token. `ends.npy` has where each
+document ends, `prompts.npy` the length of its prompt, and `cache.json`, written last, the format.
+"""
+
+import fcntl
+import hashlib
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from evenstep.errors import UserError
+from evenstep.sources.index import cache_path
+from evenstep.storage import read_json, replacing, write_json
+
+FORMAT = 1
+PIECE = 2000  # documents
+
+# The prompts, or None, and the texts of a range of documents.
+Read = Callable[[range], tuple[list[Any] | None, list[Any]]]
+
+
+@dataclass(frozen=True)
+class TokenCache:
+    folder: Path
+
+    def array(self, name: str) -> np.ndarray:
+        return np.asarray(np.load(self.folder / f"{name}.npy", mmap_mode="r"))
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return read_json(self.folder / "cache.json", FORMAT)
+
+
+def token_cache(
+    identity: str, tokenizer: Any, documents: Callable[[], tuple[int, Read]]
+) -> TokenCache:
+    """`documents` gives their number and a reader. It is called only if the cache is not whole."""
+    folder = cache_path(f"tokens-v{FORMAT}", identity)
+    if not (folder / "cache.json").exists():
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with (folder / ".lock").open("w") as lock:
+                fcntl.lockf(lock, fcntl.LOCK_EX)  # a sweep's other jobs wait here
+                if not (folder / "cache.json").exists():
+                    _build(folder, tokenizer, *documents())
+        except OSError as error:
+            raise UserError(
+                f"the token cache {folder} cannot be written: {error.strerror}.\nMake room, or set "
+                "EVENSTEP_CACHE to another folder. What is tokenized so far is kept."
+            ) from error
+    return TokenCache(folder)
+
+
+def _build(folder: Path, tokenizer: Any, count: int, read: Read) -> None:
+    if tokenizer.eos_token_id is None:
+        raise UserError("dataset.tokenizer has no end-of-text token to put between documents.")
+    dtype = np.uint16 if len(tokenizer) <= 2**16 else np.uint32
+    pieces = {
+        folder / f"piece-{at}.npz": range(at, min(at + PIECE, count))
+        for at in range(0, count, PIECE)
+    }
+    with tqdm(desc="Tokenizing", total=count, unit=" documents", delay=1) as bar:
+        for path, span in pieces.items():
+            if not path.exists():
+                with replacing(path) as file:
+                    np.savez(file, **_tokenized(tokenizer, *read(span), span, dtype))
+            bar.update(len(span))
+
+    def joined(name: str) -> np.ndarray:
+        return np.concatenate([np.zeros(0, np.int64), *(_part(path, name) for path in pieces)])
+
+    ends, digest = np.cumsum(joined("lengths")), hashlib.sha256()
+    total = int(ends[-1]) if len(ends) else 0
+    with replacing(folder / "tokens.npy") as file:  # streamed, so that memory stays flat
+        header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": (total,)}
+        np.lib.format.write_array_header_1_0(file, header)
+        for path in pieces:
+            file.write(content := _part(path, "tokens").tobytes())
+            digest.update(content)
+    for name, array in {"ends": ends, "prompts": joined("prompts")}.items():
+        digest.update(array.tobytes())
+        with replacing(folder / f"{name}.npy") as file:
+            np.save(file, array)
+    facts = {"documents": len(ends), "empty": count - len(ends), "hash": digest.hexdigest()[:16]}
+    write_json(folder / "cache.json", {"format": FORMAT, **facts})
+    for path in [*pieces, *folder.glob(".*.partial")]:
+        path.unlink()
+
+
+def _part(path: Path, name: str) -> np.ndarray:
+    with np.load(path) as piece:
+        return piece[name]
+
+
+def _tokenized(
+    tokenizer: Any, prompts: list[Any] | None, texts: list[Any], span: range, dtype: Any
+) -> dict[str, Any]:
+    """A fast tokenizer shares a list of texts out over the cores. Empty documents are left out."""
+    for key, column in {"text_column": texts, "prompt_column": prompts or []}.items():
+        for number, text in zip(span, column, strict=False):
+            if not isinstance(text, str | None):
+                raise UserError(
+                    f"dataset.{key} holds a {type(text).__name__} in row {number}, not text."
+                )
+    kept = [n for n, text in enumerate(texts) if text and text.strip()]
+
+    def encoded(column: list[Any] | None, starts: bool) -> list[list[int]]:
+        if column is None or not kept:
+            return [[] for _ in kept]
+        own = [column[n] or "" for n in kept]
+        return tokenizer(own, add_special_tokens=starts, verbose=False)["input_ids"]
+
+    def without_end(tokens: list[int]) -> list[int]:  # some tokenizers add it themselves
+        return tokens[:-1] if tokens[-1:] == [tokenizer.eos_token_id] else tokens
+
+    heads = list(map(without_end, encoded(prompts, True)))
+    bodies = map(without_end, encoded(texts, prompts is None))
+    documents = [[*a, *b, tokenizer.eos_token_id] for a, b in zip(heads, bodies, strict=True)]
+    return {
+        "tokens": np.fromiter(itertools.chain.from_iterable(documents), dtype),
+        "lengths": np.array(list(map(len, documents)), np.int64),
+        "prompts": np.array(list(map(len, heads)), np.int64),
+    }
