@@ -16,6 +16,8 @@ CONFIGS = [ROOT / "conf/config.yaml", *sorted(ROOT.glob("conf/*/*.yaml"))]
 TARGETS = {name for path in CONFIGS for name in re.findall(r"_target_: ([\w.]+)", path.read_text())}
 # Under these, the keys are the arguments of whatever is named there, or the user's own names.
 OPEN = ("dataset.train", "dataset.val", "dataset.test", "augment.base", "search.space")
+# An experiment may give these nodes inline. Its docstrings then explain the keys.
+INLINE = ("model.", "task.", "dataset.", "callbacks.", "optimizers.", "param_groups.lr_scale.")
 
 
 def assert_documents_its_arguments(thing):
@@ -29,7 +31,13 @@ def assert_documents_its_arguments(thing):
 
 def test_every_config_key_is_listed():
     page = (ROOT / "docs/config.md").read_text()
-    keys = {key for path in CONFIGS if path.parent.name != "local" for key in config_keys(path)}
+    keys = {
+        key
+        for path in CONFIGS
+        for key in config_keys(path)
+        if path.parent.name != "local"
+        and not (path.parent.name == "experiment" and key.startswith(INLINE))
+    }
     keys = {next((each for each in OPEN if key.startswith(f"{each}.")), key) for key in keys}
     assert not [key for key in keys if f"`{key}`" not in page]
 
