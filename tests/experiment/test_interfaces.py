@@ -8,6 +8,7 @@ from torch import nn
 
 from evenstep.augment import Normalize
 from support.runs import column, rows
+from toys.own import Stoppable, own
 from toys.running import TOY
 
 HERE = "experiment.test_interfaces"
@@ -138,3 +139,14 @@ def test_a_helper_with_a_similar_name_is_no_mistake(cli):
     cli("train", *TOY, "hydra.run.dir=shipped")
     cli("train", *TOY, f"task._target_={HERE}.WithHelpers", "hydra.run.dir=run")
     assert column("run", "val/hits") == column("shipped", "val/accuracy")
+
+
+class WithNewerNames(Stoppable):
+    phase, phases = "train", ("warm", "cold")
+
+    def draw(self):
+        return 0
+
+
+def test_a_task_may_use_the_names_of_newer_members_for_other_things(cli):
+    assert "Finished at step 8" in cli("train", *own(task=WithNewerNames)).out

@@ -175,3 +175,12 @@ def test_an_older_run_takes_the_key_that_confirms_its_folders_as_classes(cli, re
     longer = ("resume", "old", "schedule.length=5batches")
     assert "dataset.top_level_classes=true" in refused(*longer)
     assert "at step 4" in cli(*longer, "dataset.top_level_classes=true").out
+
+
+def test_a_run_with_checkpoints_of_format_2_ends_as_the_unbroken_one(cli):
+    """It has two optimizers, an EMA, plateau's scores, and a layer that is still frozen."""
+    stored = STORED.with_name("format_2")
+    shutil.copytree(stored / "run", "second")
+    assert "at step 5" in cli("resume", "second").out
+    ours = {part: checkpoint("second")[part] for part in ("model", "ema")}
+    torch.testing.assert_close(ours, torch.load(stored / "weights.pt"), rtol=1e-3, atol=1e-4)
