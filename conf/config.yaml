@@ -14,6 +14,7 @@ defaults:
   - logger: files
   - callbacks: null
   - launch: default
+  - parallel: ddp
   - search: null
   - experiment: null
   - debug: null
@@ -55,6 +56,9 @@ best:  # the metric that selects best.pt; null uses the task's default
 checkpoint:
   keep: 2  # how many recent checkpoints to keep, last.pt included
   only_trained: false  # leave out frozen weights that building the model gives anyway
+  background: true  # training waits only for a copy of the state in host memory
+  gather: true  # under FSDP: put the whole weights into last.pt and best.pt
+  remote: null  # a URL such as s3://bucket/run, to which the run is mirrored at each save
 
 parent:  # the run that this one is forked from
   run: null
@@ -89,6 +93,14 @@ launch:
   time_limit: null  # wall time, such as 4hours, at which the run saves and stops
   stall_limit: null  # wall time without a step, such as 10minutes, after which the run fails
   slots: null  # sweep jobs to run in parallel; null is as many as fit on the GPUs, or 1 on a CPU
+parallel:
+  kind: ddp
+  blocks: null  # the classes of the modules to shard and recompute one by one; null goes by size
+  min_block_size: 1_000_000  # in parameters
+  activation_checkpointing: false  # recompute each block in the backward pass, to save memory
+  shard_ranks: null  # the ranks that share one copy of the model; null is a node's
+  half_weights: false  # under FSDP with bf16 or fp16: all-gather the weights in that type
+  meta_init: false  # build the model on the meta device, and initialize it block by block
 logger: {}
 callbacks: {}
 resolvers: {}  # functions for interpolation: {mul: operator.mul} gives ${mul:2,3}

@@ -75,6 +75,8 @@ def resumes(*overrides: str) -> str:
     train("broken", *own, status=75)
     hashes = train("broken", *own)["weights_hash"], train("whole", *own)["weights_hash"]
     assert hashes[0] == hashes[1], hashes
+    if "parallel=fsdp" in overrides:
+        return "the unbroken run's hash"
     assert evenstep(["replay", "whole", f"--step={STEPS}", "--tolerance=0"]) == 0
     return "the unbroken run's hash, and replay agrees"
 
@@ -129,6 +131,9 @@ CHECKS: dict[str, Callable[[], str]] = {
     "the default run": default_run,
     "nccl on one rank": partial(learns, "launch.max_restarts=1"),
     "DDP on two gloo ranks": partial(learns, *SHARING, "precision=fp16"),
+    "FSDP on two gloo ranks": partial(
+        resumes, *SHARING, "parallel=fsdp", "parallel.min_block_size=100", "ema_decay=0.9"
+    ),
     "exact on 1 and 2 ranks": partial(agree, EXACT, [*EXACT, *SHARING]),
     "exact on 1 and 3 ranks, bf16": partial(
         agree, [*EXACT, "precision=bf16"], [*EXACT, "precision=bf16", *SHARING, "launch.nproc=3"]

@@ -18,7 +18,9 @@ def _offline_with_a_cache_of_its_own(tmp_path_factory):
     }
     os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     os.environ |= {f"WANDB_{kind}_DIR": str(home / "wandb") for kind in ("CONFIG", "CACHE", "DATA")}
-    os.environ.pop("HYDRA_FULL_ERROR", None)
+    for name in [*(each for each in os.environ if each.startswith("AWS_")), "HYDRA_FULL_ERROR"]:
+        os.environ.pop(name, None)
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 
 @pytest.fixture(autouse=True)

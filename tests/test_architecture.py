@@ -22,7 +22,7 @@ LAYERS = [
         "spreadsheets",
     ],
     ["interfaces", "storage", "serialization"],
-    ["clock", "distributed"],
+    ["clock", "distributed", "stores"],
     ["samplers"],
     ["sources"],
     ["augment"],

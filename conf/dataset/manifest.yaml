@@ -15,6 +15,7 @@ label_type: null  # class, number or multi_label
 label_separator: null
 image_dir: null  # the folder that the paths start from
 extension: null  # for paths that lack it
+cache_gb: null  # for a root such as s3://bucket/data: keep so much of it on this disk
 train: &split
   _target_: evenstep.sources.manifest
   root: ${dataset.root}
@@ -31,6 +32,7 @@ train: &split
   label_separator: ${dataset.label_separator}
   image_dir: ${dataset.image_dir}
   extension: ${dataset.extension}
+  cache_gb: ${dataset.cache_gb}
   split: train
 val: {<<: *split, split: val}
 test: {<<: *split, split: test}

@@ -9,6 +9,7 @@ text_column: text
 prompt_column: null  # goes before the text, and is left out of the loss
 packing: stream  # or documents: whole ones, each attending only to itself
 too_long: refuse  # or truncate, skip
+cache_gb: null  # for a root such as s3://bucket/data: keep so much of it on this disk
 train: &split
   _target_: evenstep.sources.tokens
   name: ${dataset.name}
@@ -21,6 +22,7 @@ train: &split
   prompt_column: ${dataset.prompt_column}
   packing: ${dataset.packing}
   too_long: ${dataset.too_long}
+  cache_gb: ${dataset.cache_gb}
   split: train
 val: {<<: *split, split: val}
 test: {<<: *split, split: test}

@@ -32,9 +32,13 @@ class SmallImages:
         return self.transform(Image.fromarray(self.images[record])), 0
 
 
-def photo_files(root: Path, last_steps: list[Any] = _AS_FLOATS) -> Any:
+def photo_steps(last_steps: list[Any] = _AS_FLOATS) -> Any:
     steps = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip(), *last_steps]
-    folder = datasets.ImageFolder(root, transforms.Compose(steps))
+    return transforms.Compose(steps)
+
+
+def photo_files(root: Path, last_steps: list[Any] = _AS_FLOATS) -> Any:
+    folder = datasets.ImageFolder(root, photo_steps(last_steps))
     return torch.utils.data.ConcatDataset([folder] * 20)  # so that no epoch ends while it is timed
 
 

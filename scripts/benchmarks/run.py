@@ -4,7 +4,9 @@ import argparse
 import warnings
 from pathlib import Path
 
+import large
 import loading
+import remote
 import scaling
 import stepping
 import text
@@ -22,6 +24,9 @@ BENCHMARKS = {
     "tokens": text.rows_of_tokens,
     "trainer": text.against_trainer,
     "lanes": text.lanes,
+    "fsdp": large.fsdp,
+    "saves": large.saves,
+    "remote": remote.photos,
     "samplers": scaling.samplers,
     "memory": scaling.memory,
     "resume": scaling.resume,

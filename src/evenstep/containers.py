@@ -60,3 +60,27 @@ def to_device(batch: Any, device: torch.device) -> Any:
         return leaf.to(device, non_blocking=True) if torch.is_tensor(leaf) else leaf.to(device)
 
     return map_leaves(batch, lambda value: hasattr(value, "to"), move)
+
+
+def map_with_paths(
+    value: Any, is_leaf: Callable[[Any], bool], change: Callable[[list[Any], Any], Any]
+) -> Any:
+    """`map_leaves` for a saved state. `change` also gets the keys that lead to the leaf."""
+
+    def visit(value: Any, path: list[Any]) -> Any:
+        if is_leaf(value):
+            return change(path, value)
+        if not isinstance(value, dict | list | tuple):
+            return value
+        entries = value if isinstance(value, dict) else dict(enumerate(value))
+        mapped = {key: visit(each, [*path, key]) for key, each in entries.items()}
+        changed = {key: each for key, each in mapped.items() if each is not entries[key]}
+        return with_entries(value, changed) if changed else value
+
+    return visit(value, [])
+
+
+def with_values_at(state: Any, values: list[tuple[list[Any], Any]]) -> Any:
+    """Puts values where the state holds None."""
+    by_path = {tuple(path): value for path, value in values}
+    return map_with_paths(state, lambda each: each is None, lambda at, _: by_path.get(tuple(at)))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,7 +27,25 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
+    sync_folder(path.parent)
+
+
+def link(source: Path, path: Path) -> None:
+    """Replaces `path` with a second name of `source`, or with a copy where there are no links."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        os.link(source, partial)
+    except OSError:
+        with source.open("rb") as original, replacing(path) as file:
+            shutil.copyfileobj(original, file)
+        return
+    partial.replace(path)
+    partial.unlink(missing_ok=True)  # it stays if `path` was that file already
+    sync_folder(path.parent)
+
+
+def sync_folder(path: Path) -> None:
+    folder = os.open(path, os.O_RDONLY)
     try:
         os.fsync(folder)
     finally:
@@ -54,7 +73,7 @@ def read_json(path: Path, newest_format: int) -> dict[str, Any]:
     return content
 
 
-def require_format(path: Path, content: Any, newest: int) -> None:
+def require_format(path: object, content: Any, newest: int) -> None:
     """Refuses content with no format version, or with one above `newest`."""
     version = content.get("format") if isinstance(content, dict) else None
     if not isinstance(version, int):

@@ -95,7 +95,7 @@ class Detection:
         images, targets = batch
         parts, count = model(list(images), targets), len(images)
         sums = {name: part * count for name, part in parts.items()}
-        return *from_mean(sum(parts.values()), count), sums
+        return *from_mean(torch.stack(list(parts.values())).sum(), count), sums
 
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Any]:
         images, targets = batch

@@ -59,6 +59,16 @@ class StopAt:
                 os.kill(os.getpid(), signal.SIGTERM)
 
 
+class Events:
+    """A callback that calls what a test has put into `at`, by step."""
+
+    at, step = {}, 0  # noqa: RUF012
+
+    def after_step(self, context):
+        Events.step = context.step
+        self.at.get(context.step, lambda: None)()
+
+
 def node(target, **arguments):
     name = target if isinstance(target, str) else f"{target.__module__}.{target.__qualname__}"
     return {"_target_": name.removeprefix("tests."), **arguments}

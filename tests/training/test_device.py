@@ -10,11 +10,11 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from evenstep.distributed.buffers import BufferCopy
 from evenstep.distributed.ranks import Ranks
 from evenstep.experiment.dry_run import dry_run
 from evenstep.experiment.wiring import build_experiment, build_learner
 from evenstep.training.batches import Batches
-from evenstep.training.buffers import BufferCopy
 from evenstep.training.overflow import undo_if_overflowed
 from support.files import class_folders
 from support.runs import summary

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-RUN = {"metavar": "RUN", "help": "a run's folder"}
+RUN = {"metavar": "RUN", "help": "a run's folder, or its mirror's URL"}
 CHECKPOINT = {"help": "best (default, if there is one), last or a file's name"}
 WEIGHTS = {"choices": ["model", "ema"], "help": "default: those that best.metric is of"}
 

@@ -17,11 +17,12 @@ def evaluate(options: argparse.Namespace, arguments: list[str]) -> int:
     from evenstep.tracking.console import scores_text
     from evenstep.tracking.metrics_file import finite
 
-    saved = SavedRun.open(options.run)
+    request = read_request(arguments)
+    saved = SavedRun.open(options.run, copy_to=request.run_dir)
     trained = Trained.read(saved.folder.path, options.checkpoint)
     path, step = trained.path, trained.state["step"]
     predictions = Path(options.predictions).absolute() if options.predictions else None
-    for job in saved.same_run(read_request(arguments)):
+    for job in saved.same_run(request):
         with redirect_stdout(sys.stderr):  # a dataset may print
             scores = score_checkpoint(saved, job, trained, options.split, predictions)
         if options.json:

@@ -11,9 +11,10 @@ def fork(options: argparse.Namespace, arguments: list[str]) -> int:
     from evenstep.config.request import quoted, read_request
     from evenstep.config.saved import SavedRun
 
-    parent, request = SavedRun.open(options.run), read_request(arguments)
+    parent, request = SavedRun.open(options.run, only_config=True), read_request(arguments)
     overrides = [
-        f"parent.run={quoted(parent.folder.path)}",
+        f"parent.run={quoted(parent.url or parent.folder.path)}",
+        "checkpoint.remote=null",  # a mirror belongs to one run
         f"parent.take={'weights' if options.weights_only else 'all'}",
         f"parent.checkpoint={quoted(options.checkpoint)}",
         *request.overrides,

@@ -18,7 +18,7 @@ def plan(options: argparse.Namespace, arguments: list[str]) -> int:
 
     for factory in dry_run(arguments):
         with redirect_stdout(sys.stderr):  # a dataset may print
-            experiment = build_experiment(factory)
+            experiment = build_experiment(factory, only_to_plan=True)
             preflight(experiment)
             summary = summarize(experiment, check_records(experiment))
         if options.json:

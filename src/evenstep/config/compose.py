@@ -7,7 +7,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -26,6 +25,7 @@ from evenstep.config.job_folders import JobFolders, job_name
 from evenstep.config.request import Request, quoted, refuse_url
 from evenstep.config.trees import Config, flatten
 from evenstep.environment import environment
+from evenstep.stores.url import refuse_keys_in
 
 _LINK = re.compile(r"[^$]*(\$\{(data:)?[\w.]+\}[^$]*)+")
 _REFERENCE = re.compile(r"\$\{\.*([\w.]+)[}[]")
@@ -75,7 +75,7 @@ def run_with_hydra(
             job.hydra["callbacks"] = _callbacks(request)
         if earlier := folders.earlier_run_of(job):
             job.remove_folder_if_empty()
-            job = replace(job, folder=str(earlier))
+            job = job.moved_to(earlier)
         return run(job)
 
     register = OmegaConf.register_new_resolver
@@ -141,6 +141,11 @@ def _job(composed: DictConfig, request: Request) -> Job:
     written = {
         k: str(v) for k, v in flatten(cast(Config, OmegaConf.to_container(composed))).items()
     }
+    for key, value in flatten(config).items():
+        refuse_keys_in(key, str(value))
+    if is_sweep and isinstance(remote := OmegaConf.select(composed, "checkpoint.remote"), str):
+        config["checkpoint"]["remote"] = f"{remote.rstrip('/')}/{folder.name}"
+        del written["checkpoint.remote"]  # or a resume would follow the link again
     hydra_node = snapshot(node)
     hydra_node["runtime"]["cwd"] = request.workdir or str(started_in)
     limit = wall_time("launch.time_limit", OmegaConf.select(composed, "launch.time_limit"))

@@ -18,6 +18,7 @@ _READER_KEYS = (
     *("splits", "top_level_classes", "encoding", "header", "image_dir", "extension"),
     *("path_column", "label_column", "weight_column", "split_column"),
     *("label_type", "label_separator", "image_member", "label_member", "label_field"),
+    "cache_gb",
 )
 # Each key added since format 1, and the value with which a run behaves as it did without the key.
 # While a key has this value, it is left out of the identity. If its default is another value,
@@ -32,6 +33,16 @@ NEUTRAL: dict[str, Any] = {
     "dataset.lanes": None,
     "sampler.stages": None,
     "checkpoint.only_trained": False,
+    "checkpoint.background": True,
+    "checkpoint.gather": True,
+    "checkpoint.remote": None,
+    "parallel.kind": "ddp",
+    "parallel.blocks": None,
+    "parallel.min_block_size": 1_000_000,
+    "parallel.activation_checkpointing": False,
+    "parallel.shard_ranks": None,
+    "parallel.half_weights": False,
+    "parallel.meta_init": False,
     "exact": False,
     "tf32": None,
     "cudnn_benchmark": False,
@@ -66,13 +77,15 @@ FREE_AT_RESUME = (
     *("launch", "loader", "logger", "checkpoint", "compile", "search", "val_batch_size"),
     *("find_unused_parameters", "dataset.download", "parent.run", "resolvers"),
     *("cudnn_benchmark", "channels_last", "compile_mode", "optimizer.fused"),
+    *("parallel.kind", "parallel.blocks", "parallel.min_block_size", "parallel.shard_ranks"),
+    *("parallel.activation_checkpointing", "dataset.cache_gb"),
     *("test_at_end", "callbacks.samples", "callbacks.profiler", "callbacks.memory"),
     *("schedule.log_every", "schedule.checkpoint_every", "schedule.validate_every"),
 )
 # These leave the records as they are. A resume may change them, and says so.
 NOTED_AT_RESUME = (
     *("schedule.length", "dataset.root", "micro_batch_size", "best.patience"),
-    "dataset.extra_val",
+    *("dataset.extra_val", "parallel.half_weights", "parallel.meta_init"),
     # An older run may need these to confirm its reading. The check of the data refuses another.
     *("dataset.top_level_classes", "dataset.label_type", "dataset.label_member"),
 )
@@ -88,6 +101,7 @@ NOT_IN_A_DIGEST = (
     *("hydra", "logger", "search", "resolvers"),
     *("launch.slots", "launch.max_restarts", "launch.time_limit", "launch.stall_limit"),
     *("launch.max_gpus", "launch.collective_timeout", "cudnn_benchmark", "channels_last"),
+    *("checkpoint.remote", "checkpoint.background", "dataset.cache_gb"),
 )
 # And of these. They are in the digest of format 1, so such a job is found by its saved config.
 NOT_IN_A_JOB = (

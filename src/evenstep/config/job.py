@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,14 @@ class Job:
         """What `run.json` keeps of it."""
         kept = ("name", "overrides", "workdir", "sweep", "links", "references")
         return {name: getattr(self, name) for name in kept}
+
+    def moved_to(self, folder: Path) -> "Job":
+        """A sweep's job under another name, which its mirror has too."""
+        own = self.config.get("checkpoint", {})
+        if own.get("remote") is None:
+            return replace(self, folder=str(folder))
+        own = own | {"remote": f"{own['remote'].rpartition('/')[0]}/{folder.name}"}
+        return replace(self, folder=str(folder), config=self.config | {"checkpoint": own})
 
     def whole_config(self) -> DictConfig:
         return whole_config(self.config, self.hydra, self.folder)

@@ -14,10 +14,13 @@ from hydra.errors import HydraException
 
 from evenstep.config.groups import conf_folder
 from evenstep.errors import UserError
+from evenstep.stores.url import refuse_keys_in
 
 _FOLDER_KEYS = ("hydra.run.dir", "hydra.sweep.dir")
 _LR_SCALE = "param_groups.lr_scale."
-_PATH_OVERRIDE = re.compile(r"([+]*[\w.]*(?:\.|_)(?:root|dir|file|run|path))=(.+)", re.DOTALL)
+_PATH_OVERRIDE = re.compile(
+    r"([+]*[\w.]*(?:\.|_)(?:root|dir|file|run|path|remote))=(.+)", re.DOTALL
+)
 
 
 def _new_folder() -> str:
@@ -36,6 +39,12 @@ class Request:
     # From the saved run that the overrides apply to, if there is one.
     workdir: str | None = None
     references: list[str] = field(default_factory=list)
+
+    @property
+    def run_dir(self) -> Path | None:
+        """The `hydra.run.dir` that was typed."""
+        values = [parse(each).value() for each in self.overrides if key_of(each) == "hydra.run.dir"]
+        return Path(str(values[-1])).expanduser().absolute() if values else None
 
     def plus(self, *overrides: str) -> "Request":
         return replace(self, overrides=[*self.overrides, *overrides])
@@ -71,6 +80,8 @@ def read_request(arguments: list[str]) -> Request:
         for name in ("cfg", "package", "info", "resolve", "hydra_help")
         if (value := getattr(flags, name))
     ]
+    for each in flags.overrides:
+        refuse_keys_in(key_of(each), each.partition("=")[2].strip("'\""))
     overrides = [_with_path_quoted(each, flags.multirun) for each in flags.overrides]
     _check(overrides)
     varied = [key_of(each) for each in overrides if parse(each).is_sweep_override()]
@@ -106,7 +117,7 @@ def _check(overrides: list[str]) -> None:
 def refuse_url(key: str, value: str) -> NoReturn:
     raise UserError(
         f"{key}={value} is a URL, but a run needs a folder on a local or shared disk.\n"
-        "Name one, and copy it to the store afterwards."
+        "Name one, and mirror it to the store with checkpoint.remote=URL."
     )
 
 

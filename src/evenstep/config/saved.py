@@ -11,12 +11,14 @@ from omegaconf import OmegaConf
 
 from evenstep.config import identity
 from evenstep.config.compose import compose_dry
+from evenstep.config.fetch import fetch_run
 from evenstep.config.groups import conf_folder, groups
 from evenstep.config.hydra_runtime import escaped
 from evenstep.config.job import Job
-from evenstep.config.request import Request, key_of
+from evenstep.config.request import Request, key_of, quoted
 from evenstep.config.trees import Config
 from evenstep.errors import UserError
+from evenstep.stores import is_url
 from evenstep.tracking.run_folder import RunFolder
 
 
@@ -25,9 +27,15 @@ class SavedRun:
     folder: RunFolder
     config: Config
     metadata: dict[str, Any]  # run.json
+    url: str | None = None  # of the mirror that the folder is a copy of
 
     @classmethod
-    def open(cls, path: str | Path) -> "SavedRun":
+    def open(
+        cls, path: str | Path, only_config: bool = False, copy_to: Path | None = None
+    ) -> "SavedRun":
+        """The other two arguments are for a mirror's URL."""
+        if is_url(path):
+            return replace(cls.open(fetch_run(str(path), only_config, copy_to)), url=str(path))
         folder = RunFolder(Path(path).expanduser().absolute())
         if not folder.holds_a_run():
             inside = next(folder.path.glob("*/run.json"), None)
@@ -69,6 +77,16 @@ class SavedRun:
         return [
             replace(job, **own, sweep=self.metadata["sweep"])
             for job in compose_dry(self.as_base_of(request))
+        ]
+
+    def to_resume(self, request: Request) -> list[Job]:
+        """A mirror's run goes on in `hydra.run.dir`, or in a new folder."""
+        if self.url is None:
+            return [replace(job, may_extend=True) for job in self.same_run(request)]
+        folder = request.run_dir or Path("runs", request.new_folder).absolute()
+        mirrored = request.plus(f"checkpoint.remote={quoted(self.url)}")
+        return [
+            replace(job, may_extend=True, folder=str(folder)) for job in self.same_run(mirrored)
         ]
 
     def differences(self, job: Job) -> identity.Differences:

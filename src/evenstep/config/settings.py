@@ -10,12 +10,14 @@ from evenstep.clock.durations import DurationText, wall_time
 from evenstep.clock.ramp import RampStage
 from evenstep.config.job import Job
 from evenstep.config.typecheck import checked_arguments
+from evenstep.distributed.blocks import ParallelConfig
 from evenstep.distributed.ranks import Joining
 from evenstep.errors import UserError, require_at_least, require_at_most
 from evenstep.names import is_under
 from evenstep.sources.splits import Holdout
 from evenstep.training.best import BestConfig
 from evenstep.training.optimizer_specs import OptimizerSpec, read_specs
+from evenstep.training.saving import CheckpointConfig
 from evenstep.training.step_config import StepConfig
 
 Node = dict[str, Any]
@@ -69,15 +71,6 @@ class LaunchConfig:
 
 
 @dataclass(frozen=True)
-class CheckpointConfig:
-    keep: int = 2
-    only_trained: bool = False
-
-    def __post_init__(self) -> None:
-        require_at_least("checkpoint.keep", self.keep, 1)
-
-
-@dataclass(frozen=True)
 class ParentConfig:
     run: str | None = None
     checkpoint: str = "last"
@@ -112,6 +105,7 @@ class Settings(StepConfig):
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     parent: ParentConfig = field(default_factory=ParentConfig)
     launch: LaunchConfig = field(default_factory=LaunchConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
     search: SearchConfig | None = None
     augment: Node
     sampler: Node

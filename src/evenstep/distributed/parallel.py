@@ -1,4 +1,4 @@
-"""How the ranks share one model: not at all on one rank, and through DDP on several."""
+"""How the ranks share one model: not at all on one rank, else through DDP or `fsdp.py`."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -17,6 +17,10 @@ _NO_CONTEXT = nullcontext()
 
 class Parallel(Protocol):
     forward: Callable[..., Any]  # the module's. With an empty list it gives a loss of zero
+
+    def start_step(self, count: int) -> int:
+        """How many passes a rank with `count` micro-batches takes. The others wait for it."""
+        return count or 1
 
     def gradient_sync(self, enabled: bool) -> AbstractContextManager[object]:
         """Around a forward and a backward pass: whether they end with the ranks' mean gradient."""
@@ -57,15 +61,21 @@ class DataParallel(Parallel):
         return _NO_CONTEXT if enabled else self.ddp.no_sync()
 
     def start_sum(self, loss: Number, weight: Number) -> Callable[[], tuple[Number, Number]]:
-        totals = torch.zeros(2, dtype=torch.float64, device=self.device)
-        sums = totals[0].add_(loss), totals[1].add_(weight)
-        all_reduce = dist.all_reduce(totals, async_op=True)
+        return start_sum(loss, weight, self.device)
 
-        def wait() -> tuple[Number, Number]:
-            all_reduce.wait()
-            return sums
 
-        return wait
+def start_sum(
+    loss: Number, weight: Number, device: torch.device
+) -> Callable[[], tuple[Number, Number]]:
+    totals = torch.zeros(2, dtype=torch.float64, device=device)
+    sums = totals[0].add_(loss), totals[1].add_(weight)
+    all_reduce = dist.all_reduce(totals, async_op=True)
+
+    def wait() -> tuple[Number, Number]:
+        all_reduce.wait()
+        return sums
+
+    return wait
 
 
 def sync_buffers(module: nn.Module, ranks: Ranks) -> None:

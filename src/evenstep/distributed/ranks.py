@@ -17,7 +17,7 @@ from evenstep.errors import SharedError, UserError
 from evenstep.serialization import load
 
 # The others wait this long for a rank that downloads or indexes a dataset.
-_HOST_TIMEOUT = timedelta(hours=6)
+HOST_TIMEOUT = timedelta(hours=6)
 
 
 @dataclass(frozen=True)
@@ -165,7 +165,7 @@ def join(how: Joining, store: dist.Store | None) -> Ranks:
         dist.init_process_group(
             backend, timeout=timeout, store=store, rank=rank, world_size=world_size
         )
-        host_group: Any = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
+        host_group: Any = dist.new_group(backend="gloo", timeout=HOST_TIMEOUT)
     except RuntimeError as error:
         if "gloo" not in str(error).lower():
             raise

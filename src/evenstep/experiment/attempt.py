@@ -1,5 +1,6 @@
 """One attempt on one rank: from a start or a resume until the run finishes, stops or fails."""
 
+import copy
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -12,6 +13,7 @@ from evenstep.distributed.ranks import Ranks
 from evenstep.errors import SharedError
 from evenstep.experiment.factory import Factory
 from evenstep.experiment.fork import inherit
+from evenstep.experiment.mirrored import mirror_of, resume_with_mirror
 from evenstep.experiment.outcome import (
     already_finished,
     explained_errors,
@@ -26,8 +28,10 @@ from evenstep.experiment.run_files import start_tracking
 from evenstep.experiment.wiring import Experiment, build_experiment, build_run
 from evenstep.sources.contents import Contents, contents_of_splits
 from evenstep.tracking.console import Console
+from evenstep.tracking.mirror import Mirror
 from evenstep.tracking.output import RunLog, showing_logs, teeing
 from evenstep.tracking.run_folder import RunFolder
+from evenstep.training.restoring import for_this_rank
 from evenstep.training.run import Run
 from evenstep.training.watchdog import Watchdog
 
@@ -39,7 +43,8 @@ def run_attempt(job: Job, ranks: Ranks, on_hang: Callable[[Exception], None]) ->
         console = Console(log if ranks.is_rank_zero else None, job.live, job.side_by_side)
         cleanup.enter_context(job.in_workdir())
         factory = cleanup.enter_context(closing(Factory(job, ranks)))
-        resume = _lock_and_read(folder, job, ranks, cleanup)
+        mirror = mirror_of(job, folder, console.info) if ranks.is_rank_zero else None
+        resume = _lock_and_read(folder, job, ranks, mirror, cleanup)
         if resume.finished is not None:
             return already_finished(resume.finished, resume.notes, folder, job, ranks)
         cleanup.enter_context(teeing(log, f"[{job.name}] " if job.side_by_side else ""))
@@ -59,8 +64,13 @@ def run_attempt(job: Job, ranks: Ranks, on_hang: Callable[[Exception], None]) ->
         plan, inherited = _plan_and_check(experiment, folder, resume, data)
         run = build_run(experiment, console, watchdog)
         cleanup.callback(run.batches.close)
-        restore(run, resume.checkpoint or inherited)
-        run.data, run.checkpoints.last_step = data, resume.last_step
+        cleanup.callback(run.saver.join)
+        is_fork = ranks.broadcast(inherited is not None)
+        if resume.has_checkpoint or is_fork:
+            restore(run, resume.checkpoint or inherited, resume.path)
+        resume.checkpoint = inherited = None  # which unmaps the file
+        run.data, run.saver.checkpoints.last_step = data, resume.last_step
+        run.saver.check_writers_see_the_folder()
         run.check_state_is_loadable()
         check_ranks_agree(experiment)
 
@@ -69,24 +79,31 @@ def run_attempt(job: Job, ranks: Ranks, on_hang: Callable[[Exception], None]) ->
             with ranks.share_errors():
                 if ranks.is_rank_zero:
                     with folder.writing():
+                        run.saver.mirror = mirror
                         log.open(folder.log)
                         start_tracking(experiment, run, folder, plan, resume)
                     watchdog.give_up = lambda error: give_up(run, folder, error, on_hang)
             if not ranks.is_rank_zero:
                 log.open(folder.log if folder.log.exists() else None)
             # `last.pt` must be where the run resumes from, and not a parent's or an older file.
-            fell_back = resume.checkpoint is not None and resume.last_step is None
-            return train_to_outcome(experiment, run, folder, fell_back or inherited is not None)
+            fell_back = resume.has_checkpoint and resume.last_step is None
+            return train_to_outcome(experiment, run, folder, fell_back or is_fork)
 
 
-def _lock_and_read(folder: RunFolder, job: Job, ranks: Ranks, cleanup: ExitStack) -> ResumeState:
+def _lock_and_read(
+    folder: RunFolder, job: Job, ranks: Ranks, mirror: Mirror | None, cleanup: ExitStack
+) -> ResumeState:
     resume = ResumeState()
     with ranks.share_errors():
         if ranks.is_rank_zero:
             cleanup.enter_context(folder.locked())
-            resume = find_resume_state(folder, job)
+            if mirror is None:
+                resume = find_resume_state(folder, job)
+            else:
+                resume = resume_with_mirror(mirror, job)
     # Broadcast rather than read by each rank, since the other nodes may not see the folder.
-    return ResumeState(**ranks.broadcast(vars(resume)))
+    shared = ranks.broadcast(vars(resume) | {"checkpoint": None, "path": None})
+    return resume if ranks.is_rank_zero else ResumeState(**shared)
 
 
 def _build_on_local_rank_zero_first(
@@ -98,8 +115,8 @@ def _build_on_local_rank_zero_first(
         with factory.ranks.share_errors():
             if (factory.ranks.local_rank == 0) == goes_first:
                 experiment = build_experiment(factory)
-                if resume.checkpoint is not None and resume.checkpoint["bookmark"] is not None:
-                    experiment.pipeline.loader.bookmark = resume.checkpoint["bookmark"]
+                if resume.bookmark is not None:
+                    experiment.pipeline.loader.bookmark = resume.bookmark
                 preflight(experiment)
                 for loader in factory.loaders:
                     loader.prepare()
@@ -111,7 +128,7 @@ def _build_on_local_rank_zero_first(
 def _plan_and_check(
     experiment: Experiment, folder: RunFolder, resume: ResumeState, data: Contents
 ) -> tuple[dict[str, Any], dict[str, Any] | None]:
-    """On rank 0: the plan. On every rank: what a fork starts from, if it has no checkpoint yet."""
+    """On rank 0: the plan, and what a fork starts from if it has no checkpoint yet."""
     ranks, plan, inherited = experiment.factory.ranks, {}, None
     with ranks.share_errors():
         if ranks.is_rank_zero and resume.checkpoint is not None:  # it reads no earlier record
@@ -122,12 +139,17 @@ def _plan_and_check(
             if experiment.settings.parent.run is not None:
                 inherited, resume.metadata["parent"], notes = inherit(experiment)
                 resume.notes += notes
-    return plan, ranks.broadcast(inherited)
+    return plan, inherited
 
 
-def restore(run: Run, state: dict[str, Any] | None) -> None:
-    if state is not None:
-        try:
-            run.load_state_dict(run.state_dict() | state)
-        except (RuntimeError, ValueError, AttributeError) as error:
-            raise SharedError(f"the checkpoint does not fit the model: {error}") from error
+def restore(run: Run, state: dict[str, Any] | None, path: Path | None = None) -> None:
+    """Every rank calls it, with rank 0's state. It may lack keys, and a fork's may lack weights."""
+    own, state = run.state_dict(), for_this_rank(state, path, run.learner)
+    for key in state.pop("partial", ()):
+        weights = copy.copy(own[key])  # which keeps the modules' versions
+        weights.update(state[key])
+        state[key] = weights
+    try:
+        run.load_state_dict(own | state)
+    except (RuntimeError, ValueError, AttributeError) as error:
+        raise SharedError(f"the checkpoint does not fit the model: {error}") from error

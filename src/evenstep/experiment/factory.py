@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from evenstep.config.job import FACT, Job
 from evenstep.config.lr_curve import make_curve
 from evenstep.config.settings import read_settings
 from evenstep.config.trees import Config, KeyPath, dotted, map_texts
+from evenstep.distributed.blocks import find_blocks
 from evenstep.distributed.ranks import Ranks
 from evenstep.errors import UserError
 from evenstep.interfaces import check_interface, with_defaults
@@ -32,6 +33,7 @@ from evenstep.sources.parts import lengths_of, parts_of, tokens_per_record
 from evenstep.sources.splits import Splits, choose_splits, is_iterable, length_of
 from evenstep.training import Task
 from evenstep.training.backends import torch_switches
+from evenstep.training.first_weights import FirstWeights, build_on_meta
 from evenstep.training.gpu import fused_options, with_channels_last
 from evenstep.training.optimization import check_needs_no_closure
 from evenstep.training.optimizer_specs import OptimizerSpec, read_specs
@@ -49,6 +51,14 @@ class Factory:
         self.world_size = world_size or ranks.world_size
         self.facts = dict(job.facts)
         self.loaders: list[Loader] = []  # all that were made
+
+    @property
+    def local_ranks(self) -> int:
+        return self.ranks.local_size if self.ranks.world_size > 1 else self.world_size
+
+    @property
+    def shards(self) -> int:
+        return self.settings.parallel.shards(self.world_size, self.local_ranks)
 
     def close(self) -> None:
         for loader in self.loaders:
@@ -125,14 +135,19 @@ class Factory:
         return build_pipeline(feed, plan, make_sampler, self.loader, slicing, self.ranks.rank)
 
     def loader(self, feed: Feed) -> Loader:
-        local_ranks = self.ranks.local_size if self.ranks.world_size > 1 else self.world_size
-        made = self._instantiate("loader", feed=lambda: feed, local_ranks=lambda: local_ranks)
+        made = self._instantiate("loader", feed=lambda: feed, local_ranks=lambda: self.local_ranks)
         self.loaders.append(with_defaults(made, Loader, "loader"))
         return self.loaders[-1]
 
-    def model(self) -> nn.Module:
-        if not isinstance(model := self._instantiate_seeded("model"), nn.Module):
+    def model(self, leave_on_meta: bool = False) -> nn.Module:
+        """`leave_on_meta` has an effect only under `parallel.meta_init`."""
+        config, build = self.settings.parallel, partial(self._instantiate_seeded, "model")
+        self._node("model")  # the facts are found in real data
+        model = build_on_meta(build) if config.meta_init else build()
+        if not isinstance(model, nn.Module):
             raise UserError(f"model made a {type(model).__name__}, which is not a torch.nn.Module.")
+        if config.meta_init and not leave_on_meta:
+            FirstWeights(model, find_blocks({"": model}, config), self.settings.seed).fill_all()
         return with_channels_last(model) if self.settings.channels_last else model
 
     def task(self) -> Task:

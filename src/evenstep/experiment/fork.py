@@ -17,6 +17,7 @@ from evenstep.training.checkpoints import Checkpoints, read_checkpoint
 from evenstep.training.only_trained import completed
 from evenstep.training.optimizer_specs import read_specs
 from evenstep.training.optimizer_state import with_new_hyperparameters
+from evenstep.training.shard_files import Stored
 
 _OPTIMIZER_STATE = ("optimizer", "optimizer_layout", "train_weights", "added_peaks", "optimizers")
 _DEFINES_WHAT_IS_FROZEN = ("model", "task", "callbacks", "param_groups", "keep_in_eval")
@@ -29,7 +30,9 @@ def inherit(experiment: Experiment) -> tuple[dict[str, Any], dict[str, Any], lis
     if parent.folder.path.resolve() == Path(experiment.factory.job.folder).resolve():
         raise UserError("parent.run is this run's own folder. Use another hydra.run.dir.")
     path = Checkpoints(parent.folder.path).named(wanted.checkpoint)
-    theirs = completed(read_checkpoint(path), experiment.model)
+    theirs = completed(
+        read_checkpoint(path, only_weights=wanted.take == "weights"), experiment.model
+    )
     origin = {"run": wanted.run, "id": parent.metadata["id"], "checkpoint": path.name}
     origin |= {"step": theirs["step"], "take": wanted.take}
 
@@ -59,6 +62,7 @@ def inherit(experiment: Experiment) -> tuple[dict[str, Any], dict[str, Any], lis
         )
     changed = parent.differences(experiment.factory.job)
     state |= {"ema": theirs["ema"], "scaler": theirs.get("scaler", {}), "step": step}
+    state["shards"] = theirs["shards"]
     state["callbacks"] = {
         key: own
         for key, own in theirs["callbacks"].items()
@@ -97,6 +101,7 @@ def _weights_that_fit(
     takes_all = experiment.settings.parent.take == "all"
     state: dict[str, Any] = {
         "train_weights": None,
+        "partial": [],
         "buffers": theirs["buffers"] if takes_all else {},
     }
     notes = []
@@ -118,11 +123,11 @@ def _weights_that_fit(
             raise UserError(f"{path} has no weights that fit the model's {fresh[0]}.\n{fix}")
         if fresh:
             notes.append(f"{len(fresh)} tensor(s) of the {name} start afresh: {fresh[0]}, ...")
-        own.update(fitting)
-        state[name] = own
+        state[name] = fitting
+        state["partial"].append(name)  # each rank has the rest in its own model
     return state, notes
 
 
 def _shape(value: object) -> torch.Size | None:
     """A module's extra state need not be a tensor."""
-    return value.shape if isinstance(value, torch.Tensor) else None
+    return value.shape if isinstance(value, torch.Tensor | Stored) else None

@@ -20,6 +20,8 @@ from evenstep.training.loop import train
 from evenstep.training.loss_meter import Diverged
 from evenstep.training.run import Run
 
+_SAVERS = "precision=bf16, parallel.activation_checkpointing=true or parallel=fsdp"
+
 
 def train_to_outcome(
     experiment: Experiment, run: Run, folder: RunFolder, save_first: bool
@@ -29,6 +31,7 @@ def train_to_outcome(
             if save_first:
                 run.save()
             status = train(run)
+            run.wait_for_save()
     except Diverged as diverged:
         error = SharedError(
             f"{diverged}\nNo checkpoint was saved in that state. To see the step's records: "
@@ -41,6 +44,8 @@ def train_to_outcome(
         _finish(run, folder, "failed", str(error) if isinstance(error, UserError) else repr(error))
         raise
     summary, info = _finish(run, folder, status), run.tracker.console.info
+    with run.ranks.share_errors():
+        _finish_mirror(run)
     if advice := run.tracker.throughput.advice():
         info(advice)
     if status == "interrupted":
@@ -78,6 +83,13 @@ def explained_errors(factory: Factory) -> Iterator[None]:
 
 def _explained_by_device(error: Exception, factory: Factory) -> UserError | None:
     settings, cause = factory.settings, str(error).partition("\n")[0]
+    if isinstance(error, RuntimeError) and "mixed torch.Tensor and DTensor" in cause:
+        own = [f for f in traceback.extract_tb(error.__traceback__) if "/torch/" not in f.filename]
+        return UserError(
+            f"{own[-1].filename}, line {own[-1].lineno}, uses a weight while FSDP has it sharded."
+            "\nCall a block as a whole, or name larger ones with parallel.blocks. In a hook, run "
+            "the model inside `with context.evaluating():`."
+        )
     if isinstance(error, RuntimeError) and "does not have a deterministic implementation" in cause:
         return UserError(
             f"{cause.split()[0]} is not repeatable on this device, which deterministic and exact "
@@ -90,9 +102,7 @@ def _explained_by_device(error: Exception, factory: Factory) -> UserError | None
     if any(frame.name == "gather" and "validation" in frame.filename for frame in frames):
         size, key = settings.val_batch_size or size, "val_batch_size"
     size = size or -(-settings.batch_size // factory.world_size)
-    fix = (
-        f"Try {key}={size // 2}" if size > 1 else "Even one record is too much. Try precision=bf16"
-    )
+    fix = f"Try {key}={size // 2}" if size > 1 else f"Even one record is too much. Try {_SAVERS}"
     if key == "micro_batch_size" and size > 1:
         fix += ", which keeps batch_size. `evenstep profile` finds the largest that fits"
     return UserError(f"out of memory with {size} record(s) at a time: {cause}\n{fix}.")
@@ -112,6 +122,10 @@ def _finish(
     run: Run, folder: RunFolder, status: Status, error: str | None = None
 ) -> dict[str, Any]:
     run.watchdog.stand_down()
+    try:
+        run.saver.wait()  # one may be under way if the run has failed
+    except Exception as cause:
+        run.tracker.console.info(f"Warning: {cause}")
     summary = run.tracker.summary(status, run.step, run.best.summary())
     if error is not None:
         summary["error"] = error
@@ -125,7 +139,15 @@ def _finish(
         if error is None:  # otherwise the first error says more, such as that the disk is full
             reason = str(cause).partition("\n")[0]
             run.tracker.console.info(f"Warning: the summary or the page is missing: {reason}")
+    if error is not None:
+        with suppress(UserError):
+            _finish_mirror(run)
     return summary
+
+
+def _finish_mirror(run: Run) -> None:
+    if run.saver.mirror is not None:
+        run.saver.mirror.finish(run.saver.checkpoints.files_to_mirror())
 
 
 def _result(summary: dict[str, Any], folder: RunFolder) -> str:

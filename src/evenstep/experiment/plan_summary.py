@@ -12,6 +12,7 @@ from evenstep.clock.schedulers import TorchScheduler
 from evenstep.distributed.tree import walk
 from evenstep.experiment.plan_text import plan_text
 from evenstep.experiment.record_checks import Findings
+from evenstep.experiment.sharding import describe_parallel
 from evenstep.experiment.wiring import Experiment
 from evenstep.interfaces import original, overrides
 from evenstep.sources.labels import classes_of
@@ -32,6 +33,9 @@ def summarize(experiment: Experiment, findings: Findings) -> dict[str, Any]:
     ruler, size = plan.ruler, length_of(splits.train)
     micro_batches = stream.slicing.sizes(ruler.batch_sizes[0])
     warmup_steps = getattr(experiment.lr_curve, "warmup_steps", None)  # a curve is any callable
+    parallel, parallel_notes = describe_parallel(
+        experiment.modes.roots, experiment.blocks, experiment.factory
+    )
     summary = {
         "schedule": settings.schedule.kind,
         "length": settings.schedule.length,
@@ -45,6 +49,8 @@ def summarize(experiment: Experiment, findings: Findings) -> dict[str, Any]:
         "epochs": ruler.epoch_after(plan.total_steps),
         "world_size": experiment.factory.world_size,
         "device": experiment.factory.ranks.device.type,
+        "parallel": parallel,
+        "remote": settings.checkpoint.remote,
         "micro_batches": micro_batches,
         "dataset_size": size,
         "has_val": splits.val is not None,
@@ -75,6 +81,7 @@ def summarize(experiment: Experiment, findings: Findings) -> dict[str, Any]:
             *loader.notes(),
             *_notes(experiment),
             *_exact_notes(experiment),
+            *parallel_notes,
             *_module_notes(experiment),
             *_loop_notes(experiment),
             *findings.notes,

@@ -54,10 +54,12 @@ def plan_text(plan: dict[str, Any], peak_lr: float) -> str:
         ),
         "batch": f"{plan['batch_size']:,} records: {' or '.join(shares)} per rank, "
         f"on {plan['world_size']} {plan['device']} rank(s)",
+        "parallel": plan["parallel"],
         "ramp": ", ".join(f"{size:,} from step {step:,}" for step, size in plan["batch_ramp"]),
         "lr": f"peaks at {peak}{warmup}" + (f"; {_some(scales)}" if scales else ""),
         "best": _best(plan["best"]) if plan["best"] else "",
         **{name: event(plan[name]) for name in ("validate", "checkpoint", "log") if plan[name]},
+        "mirror": plan["remote"],
     }
     lines = ["Plan", *(f"  {name:<11}{text}" for name, text in rows.items() if text)]
     lines += [f"Note: {note}" for note in plan["notes"]]

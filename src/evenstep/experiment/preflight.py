@@ -4,11 +4,13 @@ from torch import nn
 
 from evenstep.clock import Plateau
 from evenstep.errors import SharedError, UserError
+from evenstep.experiment.sharding import check_can_shard
 from evenstep.experiment.trial import trial_copy, trial_forward
 from evenstep.experiment.wiring import Experiment
 from evenstep.serialization import without_numpy
 from evenstep.sources.labels import classes_of
 from evenstep.sources.splits import check_same_classes
+from evenstep.training.first_weights import is_on_meta
 from evenstep.training.gpu import BATCH_NORMS
 from evenstep.training.modes import Modes
 from evenstep.training.modules import named_modules, roots_of, sparse_embeddings
@@ -24,6 +26,7 @@ def preflight(experiment: Experiment) -> None:
     _check_modules(experiment)
     _check_sync_batchnorm(experiment)
     _check_exact(experiment)
+    check_can_shard(experiment.modes.roots, experiment.blocks, experiment.factory)
     _check_batch_norm_on_one_record(experiment)
 
 
@@ -119,6 +122,8 @@ def _check_batch_norm_on_one_record(experiment: Experiment) -> None:
     slicing = pipeline.stream.slicing
     sizes = [n for batch in ruler.batch_sizes for rank in slicing.sizes(batch) for n in rank]
     if 1 not in sizes or not any(isinstance(m, BATCH_NORMS) for m in experiment.model.modules()):
+        return
+    if is_on_meta(experiment.model):
         return
     forward = trial_copy(experiment.model, experiment.task, "a micro-batch of one record")
     Modes(roots_of(forward.model, forward.task), experiment.settings.keep_in_eval).train()

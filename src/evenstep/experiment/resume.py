@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from evenstep.clock import Plateau
@@ -25,7 +26,10 @@ class ResumeState:
 
     metadata: dict[str, Any] = field(default_factory=dict)  # run.json
     finished: dict[str, Any] | None = None  # the summary, if there is nothing left to do
-    checkpoint: dict[str, Any] | None = None
+    checkpoint: dict[str, Any] | None = None  # on rank 0, until it is loaded
+    path: Path | None = None  # of the checkpoint, on rank 0
+    has_checkpoint: bool = False
+    bookmark: Any = None  # the checkpoint's place in an iterable
     last_step: int | None = None  # the checkpoint's step, if it came from `last.pt`
     notes: list[str] = field(default_factory=list)
 
@@ -45,7 +49,7 @@ def find_resume_state(folder: RunFolder, job: Job) -> ResumeState:
     changed = identity.without(differences, identity.FREE_AT_RESUME)
     if refused := identity.refused_at_resume(changed, job.config):
         raise UserError(
-            f"{folder.path} holds another experiment:\n{_listed(refused)}\n"
+            f"{folder.path} holds another experiment:\n{listed_differences(refused)}\n"
             f"To branch off it: {command('fork', folder)} KEY=VALUE. "
             "To start afresh, use another hydra.run.dir."
         )
@@ -55,7 +59,7 @@ def find_resume_state(folder: RunFolder, job: Job) -> ResumeState:
             return ResumeState(saved.metadata, finished=summary, notes=notes)
         if not job.may_extend:
             raise UserError(
-                f"{folder.path} holds a finished run that differs:\n{_listed(changed)}\n"
+                f"{folder.path} holds a finished run that differs:\n{listed_differences(changed)}\n"
                 f"To lengthen it: {command('resume', folder)} schedule.length=... "
                 "To start afresh, use another hydra.run.dir."
             )
@@ -82,7 +86,8 @@ def find_resume_state(folder: RunFolder, job: Job) -> ResumeState:
         notes.append(
             "metrics.jsonl has lost rows. Training does not need them, but curves have a gap."
         )
-    return ResumeState(saved.metadata, None, state, checkpoints.last_step, notes)
+    found = state, newest, state is not None, state and state["bookmark"]
+    return ResumeState(saved.metadata, None, *found, checkpoints.last_step, notes)
 
 
 def check_checkpoint(
@@ -94,7 +99,7 @@ def check_checkpoint(
     if changed := changes(then, now):
         raise UserError(
             f"the data or the sampler has changed since {folder.path} was saved:\n"
-            f"{_listed(changed)}\nPut it back, or branch off: {command('fork', folder)}"
+            f"{listed_differences(changed)}\nPut it back, or branch off: {command('fork', folder)}"
         )
     if isinstance(experiment.lr_curve, Plateau):
         every = folder.read_config()["schedule"]["validate_every"]
@@ -122,6 +127,8 @@ def check_checkpoint(
 def _has_saved(folder: RunFolder, summary: dict[str, Any]) -> bool:
     if summary.get("has_checkpoint") or summary.get("status") in ("interrupted", "finished"):
         return True
+    if "has_checkpoint" in summary:  # it may have trained on while its first save was under way
+        return False
     # For a summary that is damaged, or older than that key: did it train past its first save?
     first_saves = _saved_plan(folder).get("checkpoint", {}).get("first_steps", [])
     return any(step < (last_step(folder.metrics) or 0) for step in first_saves)
@@ -134,7 +141,7 @@ def _saved_plan(folder: RunFolder) -> dict[str, Any]:
         return {}
 
 
-def _listed(differences: identity.Differences) -> str:
+def listed_differences(differences: identity.Differences) -> str:
     shown = json.JSONEncoder(ensure_ascii=False).encode
     lines = [f"  {key}: {shown(a)} there, {shown(b)} now" for key, (a, b) in differences.items()]
     if (hidden := len(lines) - _MAX_DIFFERENCES_SHOWN) > 0:

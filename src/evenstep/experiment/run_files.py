@@ -19,13 +19,17 @@ _ATTEMPTS = "sittings"  # the key under which `run.json` stores the attempts
 def start_tracking(
     experiment: Experiment, run: Run, folder: RunFolder, plan: dict[str, Any], resume: ResumeState
 ) -> None:
-    job, info, resumed = experiment.factory.job, run.tracker.console.info, bool(resume.checkpoint)
+    job, info, resumed = experiment.factory.job, run.tracker.console.info, resume.has_checkpoint
+    metadata = {"id": uuid.uuid4().hex[:12], "parent": None, _ATTEMPTS: [], **resume.metadata}
+    if run.saver.mirror is not None:
+        run.saver.mirror.claim(metadata["id"], experiment.config, job.links)
+    checkpoints = run.saver.checkpoints
     if folder.read_summary().get("status") == "finished" and resume.last_step is not None:
-        run.checkpoints.preserve_last(f"finished-step-{resume.last_step}.pt")
-    run.checkpoints.remove_partial_files()
+        checkpoints.preserve_last(f"finished-step-{resume.last_step}.pt")
+    checkpoints.remove_partial_files()
+    checkpoints.remove_unused_shards()
     run.tracker.has_checkpoint = resumed
 
-    metadata = {"id": uuid.uuid4().hex[:12], "parent": None, _ATTEMPTS: [], **resume.metadata}
     number = len(metadata[_ATTEMPTS]) + 1
     code = record_code(folder.path, f"-{number}" if number > 1 else "")
     metadata[_ATTEMPTS].append({"step": run.step, "world_size": run.ranks.world_size, **code})

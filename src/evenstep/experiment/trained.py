@@ -10,14 +10,15 @@ from torch import nn
 from evenstep.errors import UserError
 from evenstep.experiment.factory import Factory
 from evenstep.sources.splits import checked, length_of
-from evenstep.training.checkpoints import Checkpoints, read_checkpoint
+from evenstep.training.checkpoints import WEIGHTS, Checkpoints, read_checkpoint
 from evenstep.training.modules import deep_copy, load_module_state
 from evenstep.training.only_trained import completed
 from evenstep.training.run import Run
+from evenstep.training.shard_files import in_memory
 from evenstep.training.task import Task, module_of
 from evenstep.training.validation import Scores
 
-_WEIGHTS = ("step", "model", "ema", "task", "buffers", "best", "left_out")
+_KEPT = (*WEIGHTS, "step", "buffers", "best", "left_out", "data", "stream", "weights_hash")
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,8 @@ class Trained:
     def read(cls, run: Path, checkpoint: str | None) -> "Trained":
         """With no checkpoint named, `best.pt` if there is one, and else `last.pt`."""
         path = Checkpoints(run).named_or_best(checkpoint)
-        return cls(path, read_checkpoint(path))
+        state = read_checkpoint(path, only_weights=True)
+        return cls(path, in_memory({key: state[key] for key in _KEPT}))
 
     def load(
         self, model: nn.Module, task: Task | None, device: torch.device
@@ -82,7 +84,7 @@ def score_test_split(factory: Factory, run: Run) -> Scores:
         if ranks.is_rank_zero:
             trained = Trained.read(Path(factory.job.folder), None)
             run.tracker.console.info(f"Scoring {trained.describe('model')}, on the test split.")
-            found = str(trained.path), {key: trained.state[key] for key in _WEIGHTS}
+            found = str(trained.path), trained.state
     path, state = ranks.broadcast(found)  # the other nodes may not see the folder
     task, augment = factory.task(), factory.augment(factory.plan(length_of(factory.splits.train)))
     models = Trained(Path(path), state).load(factory.model(), task, ranks.device)

@@ -1,6 +1,6 @@
 """The whole wiring of a run, in order. Start reading here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +10,9 @@ from evenstep.clock import Plan
 from evenstep.clock.lr import Curve
 from evenstep.config.settings import Settings
 from evenstep.config.trees import Config
+from evenstep.distributed.blocks import Blocks
 from evenstep.experiment.factory import Factory
+from evenstep.experiment.sharding import blocks_of, shard
 from evenstep.experiment.trained import score_test_split
 from evenstep.experiment.trial import initialize_lazy_modules
 from evenstep.interfaces import original
@@ -21,32 +23,32 @@ from evenstep.tracking.tracker import Tracker
 from evenstep.training import Task
 from evenstep.training.batches import Batches
 from evenstep.training.best import Best
-from evenstep.training.checkpoints import Checkpoints
 from evenstep.training.context import Context, Data
 from evenstep.training.gpu import with_sync_batchnorm
 from evenstep.training.hooks import Hooks
 from evenstep.training.learner import Learner
 from evenstep.training.modes import Modes
 from evenstep.training.modules import roots_of, sparse_embeddings
-from evenstep.training.only_trained import hashes_of_frozen
 from evenstep.training.optimization import Optimization
 from evenstep.training.param_groups import Grouping
 from evenstep.training.pipeline import Pipeline
+from evenstep.training.recompute import recompute
 from evenstep.training.run import Run
+from evenstep.training.saving import Saver
 from evenstep.training.stopping import Stop
 from evenstep.training.task import can_evaluate, module_of
 from evenstep.training.validation import Validation
 from evenstep.training.watchdog import Watchdog
 
 
-def build_experiment(factory: Factory) -> "Experiment":
+def build_experiment(factory: Factory, only_to_plan: bool = False) -> "Experiment":
     """Everything that the config describes. It runs no collective, so `plan` can call it alone."""
     settings, splits = factory.settings, factory.splits
     plan = factory.plan(length_of(splits.train))
     lr_curve = factory.lr_curve(plan)
     augment = factory.augment(plan)
     pipeline = factory.pipeline(splits.train, plan, augment)
-    model = factory.model()
+    model = factory.model(leave_on_meta=only_to_plan or _is_sharded(factory))
     if settings.sync_batchnorm and factory.world_size > 1:
         model = with_sync_batchnorm(model)
     task = factory.task()
@@ -66,6 +68,7 @@ def build_experiment(factory: Factory) -> "Experiment":
         task,
         grouping,
         modes,
+        blocks_of(roots, factory),
         [factory.validation(each, name, augment, task) for name, each in validated.items()],
         Best(settings.best, task, plan),
         Hooks(original(task), factory.callbacks(plan), settings.seed, factory.ranks.device),
@@ -73,21 +76,23 @@ def build_experiment(factory: Factory) -> "Experiment":
 
 
 def build_run(experiment: "Experiment", console: Console, watchdog: Watchdog) -> Run:
-    """Adds what training needs. Every rank must call it together, since it sets up DDP."""
+    """Adds what training needs. Every rank must call it together, to set up DDP or FSDP."""
     factory, settings, plan = experiment.factory, experiment.settings, experiment.plan
     ranks, splits, pipeline = factory.ranks, experiment.splits, experiment.pipeline
     learner, tracker = build_learner(experiment), Tracker(plan, console)
     folder, augment = Path(factory.job.folder), pipeline.feed.augment
     shown = next(iter(splits.validated.values()), splits.train)
     data = Data(classes_of(splits.train), augment, lambda: factory.first_batch(shown, augment, 16))
+    if learner.sharding is not None:
+        experiment.hooks.around = learner.independently
     return Run(
         ranks,
         plan,
         learner,
         Batches(pipeline.stream, pipeline.loader, ranks.device),
-        experiment.validations,
+        [replace(each, around=learner.independently) for each in experiment.validations],
         experiment.best,
-        Checkpoints(folder, settings.checkpoint.keep),
+        Saver(folder, settings.checkpoint, learner, tracker),
         tracker,
         Stop(ranks, factory.job.deadline, plan.checkpoint_seconds),
         watchdog,
@@ -95,14 +100,21 @@ def build_run(experiment: "Experiment", console: Console, watchdog: Watchdog) ->
         Context(plan, learner, tracker, folder, data),
         pipeline.fingerprint,
         partial(score_test_split, factory) if settings.test_at_end else None,
-        unchanged=hashes_of_frozen(experiment.model) if settings.checkpoint.only_trained else {},
     )
 
 
 def build_learner(experiment: "Experiment") -> Learner:
     factory, grouping, modes = experiment.factory, experiment.grouping, experiment.modes
-    for root in modes.roots.values():
-        root.to(factory.ranks.device)
+    for block in experiment.blocks.values():
+        if factory.settings.parallel.activation_checkpointing:
+            recompute(block)
+    sharded = None
+    if _is_sharded(factory):
+        sharded = shard(modes.roots, experiment.blocks, factory, experiment.pipeline)
+        grouping.follow(modes.roots)
+    else:
+        for root in modes.roots.values():
+            root.to(factory.ranks.device)
     modes.train()
     optimizations, is_sparse = {}, any(map(sparse_embeddings, modes.roots.values()))
     for name, spec in grouping.specs.items():
@@ -110,7 +122,12 @@ def build_learner(experiment: "Experiment") -> Learner:
         optimizer = factory.optimizer(spec, groups, is_sparse)
         optimizations[name] = Optimization(name, optimizer, grouping, spec.lr)
     parts = experiment.task, modes, grouping, optimizations, experiment.lr_curve
-    return Learner(*parts, factory.settings, factory.ranks)
+    return Learner(*parts, factory.settings, factory.ranks, sharded)
+
+
+def _is_sharded(factory: Factory) -> bool:
+    """Not in a command that only works out what several ranks would do."""
+    return factory.shards > 1 and factory.ranks.world_size > 1
 
 
 @dataclass(frozen=True)
@@ -125,6 +142,7 @@ class Experiment:
     task: Task
     grouping: Grouping
     modes: Modes
+    blocks: Blocks
     validations: list[Validation]
     best: Best
     hooks: Hooks

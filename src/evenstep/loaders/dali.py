@@ -70,7 +70,7 @@ class Dali(Loader):
         pending: deque[MicroBatch] = deque()
         # A pass that ran to its end leaves its pipeline for the next one.
         (pipeline, source), self._idle = self._idle or (None, _Source()), None
-        source.inputs = self._read_ahead(micro_batches, pending)
+        source.inputs = self._read_ahead(self.feed.reading_ahead(micro_batches), pending)
         if pipeline is None:
             pipeline = self._pipeline(source)
         else:

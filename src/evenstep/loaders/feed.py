@@ -1,7 +1,8 @@
 """The input of every loader, and the reference way to read it, which fast loaders must match."""
 
 import os
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
+from evenstep.attributes import find_inside
 from evenstep.augment import Augment, Mix, Place
 from evenstep.errors import UserError, require_at_least, require_at_most
 from evenstep.loaders.base import Loaded
@@ -19,7 +21,9 @@ from evenstep.sources.arrays import ArrayDataset
 from evenstep.sources.generators import generators_in, seed_generators
 from evenstep.sources.image_files import ImageFiles
 from evenstep.sources.lanes import Lanes
+from evenstep.sources.remote import REQUESTS, RemoteReader
 from evenstep.sources.splits import is_iterable, unwrapped
+from evenstep.sources.text.token_rows import TokenRows
 
 
 class RecordError(Exception):
@@ -91,6 +95,29 @@ class Feed:
         """Whether the source is one of these classes, with `__getitem__` not overridden."""
         getter = getattr(type(self.source), "__getitem__", None)
         return any(getter is vars(kind)["__getitem__"] for kind in kinds)
+
+    @cached_property
+    def is_remote(self) -> bool:
+        """Whether the dataset, or a part of it, is read from an object store."""
+        return bool(find_inside(self.dataset, lambda each: isinstance(each, RemoteReader)))
+
+    def read_ahead(self, micro_batch: MicroBatch) -> None:
+        """Starts to fetch the records, if they are in an object store."""
+        if isinstance(self.source, ImageFiles | TokenRows) and self.source.remote is not None:
+            self.source.read_ahead(self.in_source(micro_batch.records))
+
+    def reading_ahead(self, micro_batches: Iterable[MicroBatch]) -> Iterator[MicroBatch]:
+        """The same micro-batches, each fetched from a store some time before it is given out."""
+        if not self.is_remote:
+            yield from micro_batches
+            return
+        waiting: deque[MicroBatch] = deque()
+        for micro_batch in micro_batches:
+            self.read_ahead(micro_batch)
+            waiting.append(micro_batch)
+            while sum(len(each.records) for each in waiting) - len(waiting[0].records) >= REQUESTS:
+                yield waiting.popleft()
+        yield from waiting
 
     def place(self, positions: range, batch_start: int) -> Place:
         return Place(self.seed, positions, batch_start, self.training)

@@ -57,7 +57,7 @@ class Memory(Loader):
             yield from map(self._fused, micro_batches)
             return
         read = self.feed.read if self.feed.augment.per_record else self._gather
-        for micro_batch in micro_batches:
+        for micro_batch in self.feed.reading_ahead(micro_batches):
             yield self.feed.deliver(read(micro_batch), micro_batch)
 
     def close(self) -> None:

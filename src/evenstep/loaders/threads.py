@@ -94,6 +94,8 @@ class Threads(Loader):
     def batches(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Loaded]:
         start = self._start_crops if crops_photos(self.feed) else self._start_items
         self.prepare()
+        if self._cache is None:
+            micro_batches = self.feed.reading_ahead(micro_batches)
         pool = ThreadPoolExecutor(self.workers, "evenstep-loader")
         pending: deque[_Pending] = deque()
         try:

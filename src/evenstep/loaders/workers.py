@@ -49,7 +49,7 @@ class Workers(Loader):
 
     def batches(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Loaded]:
         if self.workers == 0:
-            for micro_batch in micro_batches:
+            for micro_batch in self.feed.reading_ahead(micro_batches):
                 yield self.feed.deliver(self.feed.read(micro_batch), micro_batch)
             return
         self._requests.source = micro_batches
@@ -100,6 +100,7 @@ class Workers(Loader):
                 sampler=self._requests,
                 prefetch_factor=self.prefetch,
                 persistent_workers=True,
+                multiprocessing_context="spawn" if self.feed.is_remote else None,  # for obstore
                 pin_memory=self.feed.device.type == "cuda",
             )
         return self._loader
@@ -151,6 +152,7 @@ class _Reader(Dataset[Any]):
             return self.feed.item(record)
 
         try:
+            self.feed.read_ahead(micro_batch)
             # Share memory here: in the queue's feeder thread, running out would hang silently.
             return _Batch(map_tensors(self.feed.read(micro_batch, item), _shared))
         except Exception as error:

@@ -14,17 +14,19 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, TensorDataset
 
-from evenstep.errors import UserError
 from evenstep.sources.arrays import ArrayDataset
+from evenstep.sources.decoding import Unreadable
 from evenstep.sources.digest import digest
 from evenstep.sources.image_files import ImageFiles
 from evenstep.sources.index import stamps
 from evenstep.sources.labels import classes_of, targets_of
 from evenstep.sources.splits import Splits, is_iterable, length_of, unwrapped
+from evenstep.stores import is_url
 
 # Larger data is sampled at even intervals, so that a start stays quick.
 _MAX_BYTES = 256 * 2**20
 _MAX_FILES = 2048
+_FEW_FILES = 4  # all that is read of a store
 
 Contents = dict[str, Any]
 
@@ -43,11 +45,13 @@ def contents_of_splits(splits: Splits) -> Contents:
 
 
 def changes(then: Contents, now: Contents) -> dict[str, tuple[Any, Any]]:
-    """What differs of what was recorded. An extra validation set may have been dropped."""
+    """What differs of what was recorded. An extra validation set may have been dropped, and
+    files may have moved to a store, where less of them is read."""
     return {
         key: (old, now.get(key))
         for key, old in then.items()
-        if old != now.get(key) and (key in now or not key.startswith("extra_val."))
+        if old != now.get(key)
+        and (key in now or not (key.startswith("extra_val.") or key.endswith("file contents")))
     }
 
 
@@ -64,6 +68,7 @@ def contents_of(dataset: Any) -> Contents:
     if isinstance(dataset, TensorDataset):
         return {f"tensor {n}": _of_array(each) for n, each in enumerate(dataset.tensors)}
     if isinstance(dataset, ImageFiles):
+        dataset.read_ahead(_sample(len(dataset), 0, _FEW_FILES))
         found = _of_files(list(dataset.files()), len(dataset), dataset.encoded)
         return found | {"labels": _of_array(dataset.targets)}
     if any(each.__module__.startswith("torchvision.datasets") for each in type(dataset).__mro__):
@@ -81,17 +86,25 @@ def _of_torchvision(dataset: Any) -> Contents:
 
 
 def _of_files(paths: Sequence[str], records: int, read: Callable[[int], bytes]) -> Contents:
-    sizes, content = stamps(paths)[:, 1].astype("<i8"), hashlib.sha256()
-    for record in _sample(records, int(sizes.sum()), _MAX_FILES):
-        with suppress(OSError, UserError):  # training names an unreadable file if it reaches it
-            content.update(read(record))
+    def hashed(sample: range) -> str:
+        content = hashlib.sha256()
+        for record in sample:
+            with suppress(OSError, Unreadable):  # training names such a file if it reaches it
+                content.update(read(record))
+        return content.hexdigest()[:16]
+
+    sizes, is_remote = stamps(paths)[:, 1].astype("<i8"), is_url(paths[0])
+    paths = [path.partition(":/")[2] for path in paths] if is_remote else paths
     start = len(os.path.commonpath([min(paths), max(paths)]))
     names = [path[start:] for path in paths]
-    return {
+    found = {
         "file names": digest(os.fsencode("\0".join(names))),
         "file sizes": f"{sizes.sum():,} bytes, {digest(sizes)}",
-        "file contents": content.hexdigest()[:16],
+        "sampled records": hashed(_sample(records, 0, _FEW_FILES)),
     }
+    if not is_remote:
+        found["file contents"] = hashed(_sample(records, int(sizes.sum()), _MAX_FILES))
+    return found
 
 
 def _of_array(array: np.ndarray | torch.Tensor) -> str:

@@ -2,9 +2,10 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -14,7 +15,9 @@ from evenstep.errors import UserError, nearest
 from evenstep.sources.arrays import unit_range
 from evenstep.sources.decoding import Unreadable, decode, unreadable
 from evenstep.sources.images import image_tensor
-from evenstep.sources.index import Index, Texts, cached
+from evenstep.sources.index import Index, Texts, cached, stamps
+from evenstep.sources.remote import Piece, RemoteReader
+from evenstep.stores import check_url, is_url
 
 Target = int | torch.Tensor
 
@@ -32,6 +35,14 @@ def split_named(name: str) -> str | None:
 def existing_root(root: str | None, kind: str) -> Path:
     if root is None:
         raise UserError(f"dataset={kind} needs dataset.root=PATH.")
+    if is_url(root):
+        if kind not in ("shards", "manifest", "tokens"):
+            raise UserError(
+                f"dataset={kind} reads no URL.\nUse dataset=shards or manifest, or copy the files."
+            )
+        if not (url := check_url("dataset.root", root)).exists():
+            raise UserError(f"dataset.root={url} does not exist.")
+        return cast(Path, url)  # it has all that these readers ask of one
     if not (path := Path(root).expanduser().absolute()).exists():
         raise UserError(f"dataset.root={path} does not exist.")
     return path
@@ -64,6 +75,7 @@ class ImageFiles(Dataset[tuple[torch.Tensor, Target]]):
         self.rows = np.arange(len(names))  # each record's row in the index; some may be unused
         self.weights: np.ndarray | None = None
         self.plan_notes: list[str] = []
+        self.remote = RemoteReader() if is_url(root) else None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -84,9 +96,21 @@ class ImageFiles(Dataset[tuple[torch.Tensor, Target]]):
 
     def encoded(self, record: int) -> bytes:
         try:
+            if self.remote is not None:
+                return self.remote.read(self._piece(record))
             return self._read(record)
         except OSError as error:
             raise unreadable(self.name_of(record), error.strerror) from error
+
+    def read_ahead(self, records: Iterable[int]) -> None:
+        """Starts to fetch records that are in an object store."""
+        if self.remote is not None:
+            self.remote.read_ahead(map(self._piece, records))
+
+    def cache_on_disk(self, gigabytes: float | None) -> None:
+        if self.remote is not None and gigabytes is not None:
+            version = hashlib.sha256(stamps(self.files()).tobytes()).hexdigest()
+            self.remote = RemoteReader(gigabytes, f"{self.root} {version}")
 
     def files(self) -> Iterator[str]:
         """The files that the records are read from. A change to one invalidates the caches."""
@@ -120,12 +144,16 @@ class ImageFiles(Dataset[tuple[torch.Tensor, Target]]):
 
     def _readable(self, records: np.ndarray) -> np.ndarray:
         readable = np.ones(len(records), bool)
+        self.read_ahead(records)
         for number, record in enumerate(records):
             try:
                 decode(self.encoded(record), "")
             except Unreadable:
                 readable[number] = False
         return readable
+
+    def _piece(self, record: int) -> Piece:
+        return self.name_of(record), 0, None
 
     def _read(self, record: int) -> bytes:
         with open(self.name_of(record), "rb", buffering=0) as file:  # noqa: PTH123 (faster)

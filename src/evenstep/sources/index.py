@@ -1,9 +1,13 @@
 """Indexes of files, as compact arrays that are cached until the files change."""
 
 import hashlib
+import itertools
 import os
+import posixpath
 import time
 import zipfile
+import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from evenstep.storage import replacing
+from evenstep.stores import Url, is_url
 
 FORMAT = 2
 
@@ -18,6 +23,7 @@ Index = dict[str, np.ndarray]
 
 # A file that changes twice within one tick of its file system's clock looks unchanged.
 _SETTLED_NANOSECONDS = 2 * 10**9
+_FEW = 4  # objects, which are asked for one by one
 
 
 class Texts:
@@ -61,7 +67,25 @@ def stamps(paths: Iterable[str]) -> np.ndarray:
             return -1, -1
         return max(status.st_mtime_ns, status.st_ctime_ns), status.st_size
 
-    return np.fromiter(map(stamp, paths), np.dtype((np.int64, 2)))
+    paths = iter(paths)
+    first = list(itertools.islice(paths, 1))
+    is_remote = bool(first) and is_url(first[0])
+    found = (
+        _remote_stamps([*first, *paths]) if is_remote else map(stamp, itertools.chain(first, paths))
+    )
+    return np.fromiter(found, np.dtype((np.int64, 2)))
+
+
+def _remote_stamps(paths: list[str]) -> list[tuple[int, int]]:
+    """From one listing of the folder that holds them all. A folder's stamp is of its names."""
+    urls = list(map(Url.of, paths))
+    if len(urls) <= _FEW and all(own := [url.stamp() for url in urls]):
+        return list(filter(None, own))
+    top = Url(urls[0].bucket, ()) / posixpath.commonpath([url.parent.key for url in urls])
+    files, names = top.files(), defaultdict[Url, int](int)
+    for url in files:
+        names[url.parent] ^= zlib.crc32(os.fsencode(url.name))
+    return [files.get(url) or (names.get(url, -1), -1) for url in urls]
 
 
 def cached(kind: str, identity: str, build: Callable[[], tuple[Index, Iterable[str]]]) -> Index:

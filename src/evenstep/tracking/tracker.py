@@ -57,12 +57,12 @@ class Tracker:
                 path = write_media(self._folder.media, step, kind, name, content)
             self._each_logger(lambda to: to.log_media(Media(kind, name, path, self._clock(step))))
 
-    def flush(self, step: int, best: Row | None) -> None:
-        """Called before a checkpoint, whose rows must then be on the disk."""
+    def flush(self, summary: dict[str, Any]) -> None:
+        """From the thread that saves a checkpoint, whose rows must then be on the disk."""
         if self._folder is not None:
             with self._folder.writing():
                 self._metrics.sync()
-                self._folder.write("summary", self.summary("running", step, best))
+                self._folder.write("summary", summary)
 
     def summary(self, status: Status, step: int, best: Row | None) -> dict[str, Any]:
         return {

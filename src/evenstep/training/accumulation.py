@@ -2,7 +2,7 @@
 
 The goal is the gradient of L / W, where L is the loss summed over the whole step and W its summed
 weight. Each backward pass is of one micro-batch's summed loss times R / B, for R ranks and B
-records in the step. Gradients add up over a rank's micro-batches, and DDP then takes the mean over
+records in the step. Gradients add up over a rank's micro-batches, and DDP or FSDP averages over
 the ranks, which cancels R. That leaves the gradient of L / B, whatever the cut. Usually W is B,
 and nothing is left to do. If the task weighs in something else, such as tokens, W is known only
 after the last forward pass, so `correct_for_weight` then multiplies by B / W. Scaling by 1 / B
@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from evenstep.distributed.dtensors import local
 from evenstep.distributed.parallel import Number, Parallel
 from evenstep.distributed.ranks import Ranks
 from evenstep.loaders.base import Loaded
@@ -45,10 +46,10 @@ class Accumulator:
         loss_sum: Any = None
         weight_sum: Any = None
         all_sums = []
-        # A rank without a micro-batch still takes one empty pass, since the others wait for it.
-        for remaining in range(max(count, 1), 0, -1):
+        passes = self.parallel.start_step(count)
+        for remaining in range(passes, 0, -1):
             batches = []
-            if count:
+            if passes - remaining < count:
                 micro_batch, batch = next(micro_batches)
                 seed_globals(self.config.seed, purpose, micro_batch.positions.start, device)
                 batches = [batch]
@@ -85,7 +86,7 @@ def correct_for_weight(parameters: list[nn.Parameter], weight: Number, records: 
     if on_device or float(weight) != records:
         weight = torch.as_tensor(weight)
         correction = torch.where(weight > 0, records / weight, 0.0)
-        if gradients := [each.grad for each in parameters if each.grad is not None]:
+        if gradients := [local(each.grad) for each in parameters if each.grad is not None]:
             # On a GPU, this is one kernel only if the factor has the gradients' dtype.
             is_fp32 = on_device and gradients[0].dtype == torch.float32
             torch._foreach_mul_(gradients, correction.float() if is_fp32 else correction)

@@ -1,21 +1,19 @@
 """A run's `checkpoints/` folder. Whatever happens during a save, the earlier files stay whole."""
 
-import hashlib
-import os
 import pickle
 import shutil
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from evenstep.containers import map_tensors
 from evenstep.errors import UserError, nearest
 from evenstep.serialization import load, with_numpy, without_numpy
-from evenstep.storage import replacing, require_format
+from evenstep.storage import link, replacing, require_format
+from evenstep.training.shard_files import ShardFolder
 
 FORMAT = 2
 # What format 2 added, as a format 1 checkpoint would have it.
@@ -36,46 +34,27 @@ _ADDED_IN_2: dict[str, Any] = {
     "left_out": {},
     "stopped": False,
     "plateau": [],
+    "shards": None,
 }
-
-
-def weights_hash(weights: Mapping[str, Any]) -> str:
-    """The first 16 digits of a SHA-256 over each tensor's name, dtype, shape and bytes."""
-    digest = hashlib.sha256()
-    for name, value in sorted(weights.items()):
-        if isinstance(value, torch.Tensor):
-            digest.update(f"{name} {value.dtype} {list(value.shape)}".encode())
-            dense = value.dequantize() if value.is_quantized else value.to_dense()
-            digest.update(dense.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:16]
-
-
-def on_host(state: dict[str, Any]) -> dict[str, Any]:
-    """So that a checkpoint loads where there is no GPU. Tied weights stay one tensor."""
-    moved: dict[Any, torch.Tensor] = {}
-
-    def move(tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.is_cpu or tensor.layout != torch.strided:
-            return tensor.cpu()
-        key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-        if key not in moved:
-            moved[key] = tensor.cpu()
-        return moved[key]
-
-    return map_tensors(state, move)
+WEIGHTS = ("model", "ema", "task")  # the keys of state dicts of modules
+SHARDS = "shards"  # the folder that has a folder of shards for each save under FSDP
 
 
 class DamagedCheckpoint(UserError):
     pass
 
 
-def read_checkpoint(path: Path, verify: bool = True) -> dict[str, Any]:
+def read_checkpoint(path: Path, verify: bool = True, only_weights: bool = False) -> dict[str, Any]:
+    """Its tensors are mapped from the file, or else `Stored`. `in_memory` reads both kinds.
+
+    With `only_weights`, a file that holds all the weights needs no shards.
+    """
     try:
         if verify:  # torch.load does not look at the checksums
             with zipfile.ZipFile(path) as archive:
                 if archive.testzip() is not None:
                     raise ValueError("a checksum does not match")
-        state = load(path, map_location="cpu", mmap=not verify)
+        state = load(path, map_location="cpu", mmap=True)
     except FileNotFoundError as error:
         raise UserError(f"{path} does not exist.") from error
     except pickle.UnpicklingError as error:
@@ -84,7 +63,14 @@ def read_checkpoint(path: Path, verify: bool = True) -> dict[str, Any]:
         raise DamagedCheckpoint(f"{path} is damaged.") from error
     require_format(path, state, FORMAT)
     state = _ADDED_IN_2 | state
-    return with_numpy(state, state.pop("numpy"))
+    state = with_numpy(state, state.pop("numpy"))
+    if (shards := state["shards"]) is None:
+        return state
+    folder = ShardFolder(path.parent / SHARDS / Path(shards["folder"]).name)
+    is_needed = not only_weights or any(at[0] in WEIGHTS for at, *_ in shards["tensors"])
+    if verify and is_needed and (damaged := folder.first_damaged(shards["files"])):
+        raise DamagedCheckpoint(f"{path} needs {damaged}, which is missing or damaged.")
+    return folder.attach(state)
 
 
 def _unpickling_message(path: Path) -> str:
@@ -118,25 +104,34 @@ class Checkpoints:
         """With no name, `best.pt` if there is one, and else `last.pt`."""
         return self.named(name or ("best" if self.best.exists() else "last"))
 
-    def save_best(self, state: dict[str, Any]) -> None:
-        self._write(self.best, state)
-
-    def save_last(self, state: dict[str, Any]) -> None:
-        if self.keep > 1 and self.last_step not in (None, state["step"]):
+    def save(self, state: dict[str, Any], as_best: bool, as_last: bool) -> None:
+        """A step that is both is written once."""
+        if as_last and self.keep > 1 and self.last_step not in (None, state["step"]):
             self.preserve_last(f"step-{self.last_step}.pt")
-        self._write(self.last, state)
-        self.last_step = state["step"]
-        for path in self._earlier()[self.keep - 1 :]:
-            path.unlink()
+        # In this order, `last.pt` never refers to a `best.pt` that was not written.
+        self._write(self.best if as_best else self.last, state)
+        if as_best and as_last:
+            link(self.best, self.last)
+        if as_last:
+            self.last_step = state["step"]
+            for path in self._earlier()[self.keep - 1 :]:
+                path.unlink()
 
     def preserve_last(self, name: str) -> None:
         """Gives `last.pt` a second name, under which it outlives the next save."""
-        (copy := self.folder / name).unlink(missing_ok=True)
-        try:
-            os.link(self.last, copy)
-        except OSError:  # a file system without hard links
-            with self.last.open("rb") as source, replacing(copy) as target:
-                shutil.copyfileobj(source, target)
+        link(self.last, self.folder / name)
+
+    def files_to_mirror(self) -> list[Path]:
+        """Each after those that it refers to. The earlier checkpoints stay on this disk."""
+        paths = [*self.folder.glob("finished-*.pt"), *filter(Path.exists, (self.best, self.last))]
+        folders = dict.fromkeys(filter(None, map(self._shards_of, paths)))
+        return [*(each for folder in folders for each in sorted(folder.glob("*"))), *paths]
+
+    def remove_unused_shards(self) -> None:
+        """Call it only while no save is under way."""
+        if folders := set((self.folder / SHARDS).glob("*")):
+            for folder in folders - set(map(self._shards_of, self.folder.glob("*.pt"))):
+                shutil.rmtree(folder, ignore_errors=True)
 
     def newest_intact(self, info: Callable[[str], None]) -> Path | None:
         """The checkpoint to resume from, or None if there has never been one."""
@@ -169,15 +164,17 @@ class Checkpoints:
         paths = [path for path in self.folder.glob("step-*.pt") if path.stem[5:].isdigit()]
         return sorted(paths, key=lambda path: -int(path.stem[5:]))
 
+    def _shards_of(self, path: Path) -> Path | None:
+        with suppress(DamagedCheckpoint):
+            if (self.folder / SHARDS).exists() and (own := read_checkpoint(path, False)["shards"]):
+                return self.folder / SHARDS / own["folder"]
+        return None
+
     def _write(self, path: Path, state: dict[str, Any]) -> None:
         plain, numpy_entries = without_numpy(state)
+        self.folder.mkdir(exist_ok=True)
         try:
-            self.folder.mkdir(exist_ok=True)
             with replacing(path) as file:
                 torch.save({"format": FORMAT, **plain, "numpy": numpy_entries}, file)
-        except (OSError, RuntimeError) as error:
-            cause = error if isinstance(error, OSError) else error.__context__ or error
-            raise UserError(
-                f"{path} could not be written: {cause}\n"
-                "The checkpoint before it is whole. Make room on the disk, and resume."
-            ) from error
+        except RuntimeError as error:  # how torch reports the file's own error
+            raise OSError(str(error.__context__ or error)) from error

@@ -3,10 +3,13 @@
 import torch
 from torch import nn
 
+from evenstep.distributed.dtensors import whole
+
 
 def gradient_norm(parameters: list[nn.Parameter]) -> torch.Tensor:
     gradients = [each.grad for each in parameters if each.grad is not None]
-    return nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
+    dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
+    return whole(nn.utils.get_total_norm(dense))
 
 
 def clip(parameters: list[nn.Parameter], max_norm: float, norm: torch.Tensor) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from evenstep.distributed.dtensors import local
 from evenstep.training.modes import changed_by_mode
 from evenstep.training.modules import deep_copy, load_module_state
 
@@ -59,3 +60,35 @@ class EMA:
 def _at_least_fp32(tensor: torch.Tensor) -> torch.Tensor:
     """In half precision, an update of a thousandth would round to nothing."""
     return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
+
+
+class ShardedEMA(EMA):
+    """A sharded model cannot be copied, so the averages are the weights of a second one."""
+
+    def __init__(self, model: nn.Module, decay: float, twin: nn.Module) -> None:
+        self.model, self._twin, self._shared = model, twin.eval(), None
+        self._average = get_ema_multi_avg_fn(decay)
+        # Asked for now, since a model in use has whole weights in the place of some of these.
+        self._slices = list(zip(twin.parameters(), model.parameters(), strict=True))
+        for average, weight in self._slices:
+            local(average).copy_(local(weight))
+
+    @torch.no_grad()
+    def update(self) -> None:
+        self._average(*([local(pair[n]) for pair in self._slices] for n in (0, 1)), None)
+        self._shared = None
+
+    def module(self, buffers: Iterable[torch.Tensor] = ()) -> nn.Module:
+        for name, buffer in self.model.named_buffers(remove_duplicate=False):
+            path, _, attribute = name.rpartition(".")
+            if hasattr(owner := self._twin.get_submodule(path), attribute):
+                setattr(owner, attribute, buffer)
+            else:
+                owner.register_buffer(attribute, buffer)
+        return self._twin
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.module().state_dict()
+
+    def load_state_dict(self, state: dict[str, Any], buffers: Iterable[str]) -> None:
+        load_module_state(self.module(), state, buffers)

@@ -14,6 +14,7 @@ import torch
 from torch import distributed as dist
 from torch import nn
 
+from evenstep.distributed.buffers import BufferCopy
 from evenstep.distributed.exchange import Exchange, Gradients, make_buckets
 from evenstep.distributed.parallel import Number, sync_buffers
 from evenstep.distributed.ranks import Ranks
@@ -23,7 +24,6 @@ from evenstep.loaders.base import Loaded
 from evenstep.rng import seed_globals
 from evenstep.samplers.slicing import share
 from evenstep.training.accumulation import constant, forward_purpose
-from evenstep.training.buffers import BufferCopy
 from evenstep.training.step_config import HALF_TYPES, StepConfig
 from evenstep.training.task import Sums, TaskForward
 

@@ -1,6 +1,7 @@
 """What the engine asks of a callback, and the calling of hooks."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -70,6 +71,7 @@ class Hooks:
             for hook in HOOKS
         }
         self.exist = any(self.methods.values())
+        self.around: Callable[[], AbstractContextManager[None]] | None = None  # each call
         self._stateful = {
             key: owner
             for key, owner in owners.items()
@@ -85,7 +87,11 @@ class Hooks:
             purpose = hook if context.phase is None else f"{hook} {context.phase}"
             seed_globals(self.seed, purpose, context.step, self.device)
             for method in methods:
-                method(context, *arguments)
+                if self.around is None:
+                    method(context, *arguments)
+                    continue
+                with self.around():
+                    method(context, *arguments)
 
     def start(self, context: "Context") -> None:
         for module in self.modules:

@@ -2,19 +2,20 @@
 
 import copy
 import itertools
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
 
 from evenstep.clock.lr import Curve
 from evenstep.clock.schedulers import TorchScheduler
+from evenstep.distributed.dtensors import local
 from evenstep.distributed.parallel import sync_buffers
 from evenstep.distributed.ranks import Ranks
 from evenstep.loaders.base import Loaded
-from evenstep.training.ema import EMA
+from evenstep.training.ema import EMA, ShardedEMA
 from evenstep.training.modes import Modes
 from evenstep.training.modules import buffer_names, load_module_state
 from evenstep.training.optimization import Optimization
@@ -22,6 +23,19 @@ from evenstep.training.param_groups import Grouping
 from evenstep.training.phase import Phase
 from evenstep.training.step_config import StepConfig
 from evenstep.training.task import MAIN, Task, TaskForward
+
+if TYPE_CHECKING:
+    from evenstep.distributed.fsdp import Sharding
+
+_NO_CONTEXT = nullcontext()
+
+
+class Sharded(NamedTuple):
+    """What a learner needs under FSDP."""
+
+    sharding: "Sharding"
+    twin: nn.Module | None  # a second sharded model, for the EMA
+    spare_batch: Callable[[], Any]
 
 
 class Learner:
@@ -34,19 +48,29 @@ class Learner:
         lr_curve: Curve,
         config: StepConfig,
         ranks: Ranks,
+        sharded: Sharded | None = None,
     ) -> None:
         """The modules must be on the device, and in the modes in which they train."""
         self.model, self.task, self.modes, self.ranks = modes.roots[""], task, modes, ranks
-        self.optimizations, self.lr_curve, self._names = optimizations, lr_curve, grouping.names
+        self.optimizations, self.lr_curve, self.grouping = optimizations, lr_curve, grouping
         # The model and any task that is a module, by their keys in a checkpoint.
         self.modules = {name or "model": each for name, each in modes.roots.items()}
         self.forward = forward = TaskForward(self.model, task, config.find_unused_parameters)
+        self.sharding, parallel = None if sharded is None else sharded.sharding, None
+        if sharded is not None:
+            parallel = sharded.sharding.for_training(forward, sharded.spare_batch)
+        rest = forward, config, ranks, parallel
         self.phases = [
-            Phase(name, grouping.specs[name].every, [optimizations[name]], forward, config, ranks)
+            Phase(name, grouping.specs[name].every, [optimizations[name]], *rest)
             for name in forward.phases
-        ] or [Phase(None, 1, list(optimizations.values()), forward, config, ranks)]
+        ] or [Phase(None, 1, list(optimizations.values()), *rest)]
         self._trainable = self._trainable_now()
-        self.ema = None if config.ema_decay is None else EMA(self.model, config.ema_decay)
+        self.ema: EMA | None = None
+        if (decay := config.ema_decay) is not None:
+            twin = None if sharded is None else sharded.twin
+            self.ema = (
+                EMA(self.model, decay) if twin is None else ShardedEMA(self.model, decay, twin)
+            )
         if config.compile:
             forward.model = torch.compile(self.model, mode=config.compile_mode)  # type: ignore[assignment]
 
@@ -88,6 +112,12 @@ class Learner:
         for phase in self.phases:
             phase.losses.read_back()
 
+    def has_finite_weights(self) -> bool:
+        """A sum is much quicker to find, and is finite only if they are."""
+        weights = [local(each).detach() for each in self.forward.parameters()]
+        is_finite = all(each.sum().isfinite() or each.isfinite().all() for each in weights)
+        return not self.ranks.all_reduce_max([not is_finite])[0]
+
     def take_metrics(self) -> dict[str, float]:
         metrics = {k: v for phase in self.phases for k, v in phase.take_metrics().items()}
         for name, each in self.optimizations.items():
@@ -97,7 +127,12 @@ class Learner:
     @contextmanager
     def in_eval_mode(self) -> Iterator[None]:
         with self._with_scored_weights(), self.modes.evaluating():
-            yield
+            with _NO_CONTEXT if self.sharding is None else self.sharding.runnable():
+                yield
+
+    def independently(self) -> AbstractContextManager[None]:
+        """Around user code outside a step, in which each rank may call the model as it likes."""
+        return _NO_CONTEXT if self.sharding is None else self.sharding.turns.independently()
 
     @contextmanager
     def evaluating(self) -> Iterator[dict[str, nn.Module]]:
@@ -120,7 +155,9 @@ class Learner:
             **weights,
             "buffers": {name: buffer_names(each) for name, each in self.modules.items()},
             "ema": None if self.ema is None else self.ema.state_dict(),
-            "frozen": [names[0] for each, names in self._names.items() if not each.requires_grad],
+            "frozen": [
+                names[0] for each, names in self.grouping.names.items() if not each.requires_grad
+            ],
             "in_eval": self.modes.names_in_eval(),
             **optimizers.pop(MAIN, {"optimizer": None}),
             **phases.pop(None, {}),
@@ -143,7 +180,7 @@ class Learner:
             phase.load_state_dict(state if phase.name is None else state["phases"][phase.name])
         if state["frozen"] is not None:
             frozen = set(state["frozen"])
-            for parameter, names in self._names.items():
+            for parameter, names in self.grouping.names.items():
                 parameter.requires_grad = names[0] not in frozen
         held = sum(len(each.parameters) for each in self.optimizations.values())
         has_grown = held != sum(len(phase.parameters) for phase in self.phases)
@@ -152,7 +189,7 @@ class Learner:
             self.follow_requires_grad()
 
     def _trainable_now(self) -> list[bool]:
-        return [each.requires_grad for each in self._names]
+        return [each.requires_grad for each in self.grouping.names]
 
     @contextmanager
     def _with_scored_weights(self) -> Iterator[None]:

@@ -42,7 +42,8 @@ def finish_step(run: Run) -> bool:
     logs = ends or step == run.next_log
     run.tracker.log(step, run.training_metrics() | scores if logs else scores)
 
-    stop.vote(step, now=bool(scores))
+    # The next save raises the error of one that has failed in the background.
+    stop.vote(step, now=bool(scores), save=run.saver.has_failed)
     is_due = ends or stop.agreed or stop.save_is_due or plan.checkpoint.fires_at(step)
     if improved or is_due:
         run.save(as_best=improved, as_last=is_due)

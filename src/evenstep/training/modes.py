@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from evenstep.distributed.dtensors import local
 from evenstep.errors import UserError, nearest
 from evenstep.names import is_under
 from evenstep.training.modules import Roots, named_modules
@@ -85,12 +86,12 @@ def changed_by_mode(root: nn.Module) -> list[nn.Parameter]:
 @contextmanager
 def restoring(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
     """Puts the values back, since a change and its inverse need not round to the same bits."""
-    kept = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in tensors]
+    kept = [(tensor, local(tensor).detach().to("cpu", copy=True)) for tensor in tensors]
     try:
         yield
     finally:
         for tensor, value in kept:
-            tensor.detach().copy_(value)
+            local(tensor).detach().copy_(value)
 
 
 def _is_meant_for_eval(module: nn.Module, parent_is_training: bool) -> bool:

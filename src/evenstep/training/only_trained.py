@@ -5,25 +5,41 @@ from typing import Any
 
 from torch import nn
 
+from evenstep.distributed.dtensors import is_dtensor, local, whole
+from evenstep.distributed.ranks import Ranks
 from evenstep.errors import SharedError
-from evenstep.training.checkpoints import weights_hash
+from evenstep.training.weights_hash import tensor_hash
 
 
-def hashes_of_frozen(model: nn.Module) -> dict[str, str]:
-    """Call it on the model as it was built."""
-    named = model.named_parameters(remove_duplicate=False)
+def hashes_of_frozen(model: nn.Module) -> dict[str, tuple[str, str]]:
+    """Of each whole weight, and of this rank's rows. Call it on the model as it was built."""
     return {
-        name: weights_hash({"": each.detach()}) for name, each in named if not each.requires_grad
+        name: _hashes(each)
+        for name, each in model.named_parameters(remove_duplicate=False)
+        if not each.requires_grad
     }
 
 
-def without_unchanged(state: dict[str, Any], hashes: dict[str, str]) -> dict[str, Any]:
+def _hashes(weight: nn.Parameter) -> tuple[str, str]:
+    digest = tensor_hash(whole(weight))
+    return digest, tensor_hash(local(weight)) if is_dtensor(weight) else digest
+
+
+def without_unchanged(
+    state: dict[str, Any], hashes: dict[str, tuple[str, str]], writers: Ranks
+) -> dict[str, Any]:
     """A frozen weight that has changed after all, such as a teacher's, is kept."""
-    parts = {key: copy.copy(state[key]) for key in ("model", "ema") if hashes and state[key]}
+    if not hashes:
+        return state | {"left_out": {}}
+    parts = {key: copy.copy(state[key]) for key in ("model", "ema") if state[key]}
+    changed = writers.all_reduce_max(
+        [
+            any(name not in p or tensor_hash(local(p[name])) != rows for p in parts.values())
+            for name, (_, rows) in hashes.items()
+        ]
+    )
     left_out = {
-        name: digest
-        for name, digest in hashes.items()
-        if all(name in part and weights_hash({"": part[name]}) == digest for part in parts.values())
+        name: hashes[name][0] for name, differs in zip(hashes, changed, strict=True) if not differs
     }
     for part in parts.values():
         for name in left_out:
@@ -37,7 +53,7 @@ def completed(state: dict[str, Any], model: nn.Module) -> dict[str, Any]:
         return state
     own = model.state_dict()
     for name, digest in left_out.items():
-        if name not in own or weights_hash({"": own[name]}) != digest:
+        if name not in own or own[name].is_meta or tensor_hash(whole(own[name])) != digest:
             raise SharedError(
                 f"the checkpoint holds only trained weights, and the model's frozen {name} is not "
                 "the one that it was trained with.\nUse the same pretrained weights, or seed."

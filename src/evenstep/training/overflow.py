@@ -6,8 +6,9 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
+from evenstep.distributed.buffers import BufferCopy
+from evenstep.distributed.dtensors import local
 from evenstep.distributed.parallel import Number
-from evenstep.training.buffers import BufferCopy
 
 
 def undo_if_overflowed(
@@ -18,4 +19,4 @@ def undo_if_overflowed(
     buffers.restore(only_if=overflowed)  # or one NaN would stay in BatchNorm's statistics for good
     # One gradient of NaN makes the scaler skip the step, even if all were finite.
     if (gradient := next((p.grad for p in parameters if p.grad is not None), None)) is not None:
-        gradient.mul_(torch.where(overflowed, math.nan, 1.0))
+        local(gradient).mul_(torch.where(overflowed, math.nan, 1.0))

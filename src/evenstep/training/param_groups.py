@@ -64,6 +64,14 @@ class Grouping:
             for (_, scale, decays), parameters in groups.items()
         ]
 
+    def follow(self, roots: Roots) -> None:
+        """FSDP puts new parameters in the place of the old ones, which must then be freed."""
+        by_name = {names[0]: each for each, names in parameter_names(roots).items()}
+        new = {old: by_name[names[0]] for old, names in self.names.items()}
+        self.names = {new[old]: each for old, each in self.names.items()}
+        self.owners = {new[old]: each for old, each in self.owners.items()}
+        self._keys = {new[old]: each for old, each in self._keys.items()}
+
     def _decays(self, parameter: nn.Parameter) -> bool:
         return self.config.decay_norms_and_biases or parameter.ndim > 1
 

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from evenstep.distributed.parallel import parallelize
+from evenstep.distributed.buffers import BufferCopy
+from evenstep.distributed.parallel import Parallel, parallelize
 from evenstep.distributed.ranks import Ranks
 from evenstep.errors import SharedError
 from evenstep.loaders.base import Loaded
 from evenstep.rng import seed_globals
 from evenstep.training.accumulation import Accumulator, correct_for_weight
-from evenstep.training.buffers import BufferCopy
 from evenstep.training.clipping import clip, gradient_norm
 from evenstep.training.exact import ExactAccumulator
 from evenstep.training.loss_meter import LossMeter
@@ -36,9 +36,10 @@ class Phase:
         forward: TaskForward,
         config: StepConfig,
         ranks: Ranks,
+        sharded: Parallel | None,
     ) -> None:
         self.name, self.every, self.optimizations = name, every, optimizations
-        self.forward, self.config, self.ranks = forward, config, ranks
+        self.forward, self.config, self.ranks, self.sharded = forward, config, ranks, sharded
         optimizers = [each.optimizer for each in optimizations]
         self.optimizer: Any = optimizers[0] if len(optimizers) == 1 else _Together(optimizers)
         self.is_scaled = config.precision == "fp16"
@@ -66,7 +67,7 @@ class Phase:
         if self.config.exact:
             return ExactAccumulator(self.forward, *rest)
         unused = self.config.find_unused_parameters
-        return Accumulator(parallelize(self.forward, self.ranks, unused), *rest)
+        return Accumulator(self.sharded or parallelize(self.forward, self.ranks, unused), *rest)
 
     def run(
         self, step: int, micro_batches: Iterator[Loaded], count: int, records: int, measure: bool

@@ -4,25 +4,26 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
-
-import torch
 
 from evenstep.clock import Plateau
 from evenstep.clock.plan import Plan
+from evenstep.containers import map_leaves
+from evenstep.distributed.dtensors import is_dtensor
 from evenstep.distributed.ranks import Crashed, Ranks
 from evenstep.errors import SharedError
 from evenstep.serialization import without_numpy
 from evenstep.tracking.tracker import Tracker
 from evenstep.training.batches import Batches
 from evenstep.training.best import Best
-from evenstep.training.checkpoints import Checkpoints, on_host, weights_hash
 from evenstep.training.context import Context
 from evenstep.training.hooks import Hooks
 from evenstep.training.learner import Learner
 from evenstep.training.loss_meter import Diverged
 from evenstep.training.modules import keeping_their_parts
-from evenstep.training.only_trained import completed, without_unchanged
+from evenstep.training.only_trained import completed
+from evenstep.training.saving import Saver
 from evenstep.training.stopping import Stop
 from evenstep.training.validation import Scores, Validation
 from evenstep.training.watchdog import Watchdog
@@ -36,7 +37,7 @@ class Run:
     batches: Batches
     validations: list[Validation]
     best: Best
-    checkpoints: Checkpoints
+    saver: Saver
     tracker: Tracker
     stop: Stop
     watchdog: Watchdog
@@ -45,7 +46,6 @@ class Run:
     fingerprint: dict[str, Any]  # of what defines the stream
     test: Callable[["Run"], Scores] | None = None  # the test pass at the end
     data: dict[str, Any] = field(default_factory=dict)  # what the files held, on rank 0
-    unchanged: dict[str, str] = field(default_factory=dict)  # for `checkpoint.only_trained`
     step: int = 0
     next_log: int = 0
     validation_pending: bool = False  # this step's validation was interrupted, and is still to do
@@ -85,6 +85,7 @@ class Run:
             self.check_state_is_loadable()
 
     def end(self) -> None:
+        self.wait_for_save()
         scores = {} if self.test is None else self._log_media(self.test(self))
         self.hooks.call("on_end", self.context)
         self.tracker.log(self.step, scores)
@@ -127,8 +128,8 @@ class Run:
     def check_state_is_loadable(self) -> None:
         """Refuses now what a save would refuse later, when more training would be lost."""
         with self.ranks.share_errors():
-            if self.ranks.is_rank_zero:
-                without_numpy(self.state_dict())
+            if self.ranks.is_rank_zero or self.saver.is_sharded:
+                without_numpy(map_leaves(self.state_dict(), is_dtensor, lambda _: None))
 
     def _before_optimizer_step(self, phase: str | None) -> None:
         self.context.phase = phase
@@ -150,6 +151,7 @@ class Run:
         except (SharedError, Crashed) as error:
             if self.step:
                 self.save()
+                self.wait_for_save()
                 self.tracker.console.info(
                     f"Validation failed. Step {self.step} is saved; a resume validates it again."
                 )
@@ -158,36 +160,34 @@ class Run:
             raise
 
     def save(self, as_best: bool = False, as_last: bool = True) -> None:
-        ranks = self.ranks
+        """Starts a save, once the one before has ended."""
         self.learner.read_back()
         # Infinite weights show in the loss only a step later, by when they would be saved.
-        if not all(torch.isfinite(p).all() for p in self.learner.forward.parameters()):
+        if not self.learner.has_finite_weights():
             raise Diverged(self.step, "the weights are no longer finite")
         bookmark = self.batches.loader.bookmark
         if self.batches.loader.bookmark_is_per_rank:
-            bookmark = {key: own for each in ranks.gather(bookmark) for key, own in each.items()}
-        self.watchdog.saving = True
-        with self.tracker.throughput.paused(), ranks.share_errors():
-            if ranks.is_rank_zero:
-                state = on_host(self.state_dict() | {"bookmark": bookmark})
-                state["weights_hash"] = weights_hash(state["model"])
-                state = without_unchanged(state, self.unchanged)
-                self.tracker.flush(self.step, self.best.summary())
-                # In this order, `last.pt` never refers to a `best.pt` that was not written.
-                if as_best:
-                    self.checkpoints.save_best(state)
-                if as_last:
-                    self.checkpoints.save_last(state)
-                    self.tracker.weights_hash = state["weights_hash"]
-                if not self.tracker.has_checkpoint:  # a resume refuses if it then finds none
-                    self.tracker.has_checkpoint = True
-                    self.tracker.flush(self.step, self.best.summary())
-        self.watchdog.saving = False
+            gathered = self.ranks.gather(bookmark)
+            bookmark = {key: own for each in gathered for key, own in each.items()}
+        with self.tracker.throughput.paused():
+            self.wait_for_save()
+            self.watchdog.saving = True
+            state = partial(self.state_dict, bookmark=bookmark)
+            self.saver.start(state, self.best.summary(), as_best, as_last)
+            self.watchdog.saving = False
+            if not self.saver.config.background:
+                self.wait_for_save()
         self.watchdog.beat()
         if as_last:
             self.stop.saved()
 
-    def state_dict(self) -> dict[str, Any]:
+    def wait_for_save(self) -> None:
+        self.watchdog.saving = True
+        with self.ranks.share_errors():
+            self.saver.wait()
+        self.watchdog.saving = False
+
+    def state_dict(self, **replaced: Any) -> dict[str, Any]:
         curve = self.learner.lr_curve
         return {
             "step": self.step,
@@ -203,6 +203,7 @@ class Run:
             "stopped": self.stopped,
             "plateau": curve.scores if isinstance(curve, Plateau) else [],
             **self.learner.state_dict(),
+            **replaced,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

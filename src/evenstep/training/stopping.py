@@ -39,13 +39,13 @@ class Stop:
             self.deadline is not None and time.time() >= self.deadline
         )
 
-    def vote(self, step: int, now: bool = False) -> None:
-        """Sets `agreed` and `save_is_due`, at the same step on every rank."""
+    def vote(self, step: int, now: bool = False, save: bool = False) -> None:
+        """Sets `agreed` and `save_is_due`, at the same step on every rank. `save` asks for one."""
         if step < self._next_vote and not now:
             return
         clock = time.monotonic()
         stop = self.is_requested()
-        save = clock - self._save_time >= (self.save_every_seconds or float("inf"))
+        save |= clock - self._save_time >= (self.save_every_seconds or float("inf"))
         if self.ranks.world_size == 1:
             self.agreed, self.save_is_due = stop, save
             return

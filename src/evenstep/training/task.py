@@ -32,7 +32,7 @@ class Task(Protocol):
     mixes_records: bool = False  # True if a record's loss depends on the rest of its micro-batch
     # A function like `loss` for each optimizer, by its name, in the order in which they run.
     phases: Mapping[str, LossFunction] | None = None
-    _unchecked = ("phases", "draw")  # older tasks may use these names for other things
+    _unchecked: tuple[str, ...] = ("phases", "draw")  # older tasks may use them for other things
 
     def loss(self, model: nn.Module, batch: Any) -> Loss:
         """The summed loss, its weight (records, or tokens), and optionally more sums to log."""

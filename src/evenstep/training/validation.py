@@ -3,6 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -39,6 +40,7 @@ class Validation:
     config: StepConfig
     ranks: Ranks
     split: str = "val"  # what the metrics' names start with
+    around: Callable[[], AbstractContextManager[None]] = nullcontext  # this rank's forward passes
 
     def score(
         self,
@@ -78,6 +80,7 @@ class Validation:
             vote_at, has_more = time.monotonic() + _SECONDS_BETWEEN_VOTES, False
             with (
                 ranks.share_errors(crashes=True),
+                self.around(),
                 torch.no_grad(),
                 self.config.autocast(ranks.device),
             ):

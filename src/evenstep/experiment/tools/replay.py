@@ -28,9 +28,10 @@ from evenstep.sources.contents import contents_of_splits
 from evenstep.storage import replacing
 from evenstep.tracking.console import Console
 from evenstep.tracking.metrics_file import Row, finite, read_rows
-from evenstep.training.checkpoints import Checkpoints, DamagedCheckpoint, on_host, read_checkpoint
+from evenstep.training.checkpoints import Checkpoints, DamagedCheckpoint, read_checkpoint
 from evenstep.training.loss_meter import Diverged
 from evenstep.training.run import Run
+from evenstep.training.saving import on_host
 from evenstep.training.watchdog import Watchdog
 
 _NOTHING = "The log has no loss for these steps, so nothing was checked."

@@ -1,12 +1,15 @@
 """What the readers share to tell splits by name, and to word their notes and advice."""
 
+import glob
 import re
 import shlex
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from evenstep.errors import UserError
 from evenstep.sources.image_files import SPLIT_NAMES, split_named
+from evenstep.stores import is_url
 
 SplitSources = dict[str, str | list[str] | None]
 
@@ -78,3 +81,10 @@ def _written(value: Any) -> str:
     is_plain = re.fullmatch(r"[A-Za-z_/*][\w/.*-]*", text, re.ASCII)
     is_keyword = text.lower() in ("null", "true", "false", "inf", "nan")
     return text if is_plain and not is_keyword else '"' + text.replace('"', '\\"') + '"'
+
+
+def glob_in(folder: Path, pattern: str, recursive: bool = False) -> list[str]:
+    """The names that match, in order. Unlike `Path.glob`, it takes an absolute pattern too."""
+    if is_url(folder):
+        return sorted(str(each.relative_to(folder)) for each in folder.glob(pattern))
+    return sorted(glob.glob(pattern, root_dir=folder, recursive=recursive))  # noqa: PTH207

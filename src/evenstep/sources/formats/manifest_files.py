@@ -18,6 +18,7 @@ from evenstep.sources.formats.layout import (
 )
 from evenstep.sources.formats.tables import JSON_SUFFIXES, canonical
 from evenstep.sources.image_files import split_named
+from evenstep.stores import Url, is_url
 
 # A kind of table is looked for only if there is none of the kinds before it.
 _KINDS = ((".csv", ".tsv"), JSON_SUFFIXES, (".txt",))
@@ -107,13 +108,13 @@ class ImageFinder:
         if not name.isascii():
             self.watched.add(str((self.folder / name).parent))
             spellings = (name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD")))
-            name = next((each for each in spellings if os.path.exists(self.folder / each)), name)  # noqa: PTH110 (never raises)
+            name = next((each for each in spellings if self._has(each)), name)
         if self.extension or name.lower().endswith(SUFFIXES):
             return name
         parent, slash, stem = name.rpartition("/")
         matches = self._listing(parent + slash).get(canonical(stem))
         if not matches:  # or the file system ignores case
-            return name if os.path.isfile(self.folder / name) else None  # noqa: PTH113 (never raises)
+            return name if is_file(self.folder / name) else None
         if stem in matches:
             return name
         if len(matches) > 1:
@@ -124,11 +125,18 @@ class ImageFinder:
         self.completed += 1
         return parent + slash + matches[0]
 
+    def _has(self, name: str) -> bool:
+        if not is_url(self.folder):
+            return is_file(self.folder / name)
+        parent, slash, own = name.rpartition("/")  # one listing spares a request a row
+        stem = own.rpartition(".")[0] if own.lower().endswith(SUFFIXES) else own
+        return own in self._listing(parent + slash).get(canonical(stem), ())
+
     def _listing(self, parent: str) -> Mapping[str, list[str]]:
         if parent not in self.listings:
             self.watched.add(str(self.folder / parent))
             by_stem = self.listings[parent] = defaultdict(list)
-            for name in sorted(next(os.walk(self.folder / parent), ("", [], []))[2]):
+            for name in _names_in(self.folder / parent)[1]:
                 stem = name.rpartition(".")[0] if name.lower().endswith(SUFFIXES) else name
                 by_stem[canonical(stem)].append(name)
         return self.listings[parent]
@@ -138,13 +146,26 @@ def folders_with(folder: Path, name: str) -> list[str]:
     """The folders, up to two levels below `folder`, from which `name` leads to a file."""
 
     def inside(parent: Path) -> list[Path]:
-        children = next(os.walk(parent), ("", [], []))[1]
-        return [parent / child for child in sorted(children) if not is_clutter(child)]
+        return [parent / child for child in _names_in(parent)[0] if not is_clutter(child)]
 
-    endings = ("", *SUFFIXES, *map(str.upper, SUFFIXES))
+    endings = ("",) if is_url(folder) else ("", *SUFFIXES, *map(str.upper, SUFFIXES))
     near = [folder, *(each for child in inside(folder) for each in (child, *inside(child)))]
     return [
         str(each.relative_to(folder))
         for each in near
-        if any(os.path.isfile(f"{each / name}{ending}") for ending in endings)  # noqa: PTH113 (never raises)
+        if any(is_file(f"{each / name}{ending}") for ending in endings)
     ]
+
+
+def is_file(path: Path | str) -> bool:
+    """Unlike `Path.is_file`, it raises for no name."""
+    return Url.of(str(path)).is_file() if is_url(path) else os.path.isfile(path)  # noqa: PTH113
+
+
+def _names_in(folder: Path) -> tuple[list[str], list[str]]:
+    """Of its folders and of its files, in order."""
+    if isinstance(folder, Url):
+        folders, files = ([each.name for each in kind] for kind in folder.children())
+    else:
+        _, folders, files = next(os.walk(folder), ("", [], []))
+    return sorted(folders), sorted(files)

@@ -1,6 +1,5 @@
 """`dataset=manifest`: a table of path and label, and optionally weight and split."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
@@ -11,7 +10,7 @@ from evenstep.errors import UserError
 from evenstep.sources.formats.label_cells import doubts_about_classes, in_natural_order, label_sets
 from evenstep.sources.formats.layout import SplitSources, listed, setting, split_in
 from evenstep.sources.formats.manifest_columns import ColumnKeys
-from evenstep.sources.formats.manifest_files import find_tables, folders_with
+from evenstep.sources.formats.manifest_files import find_tables, folders_with, is_file
 from evenstep.sources.formats.manifest_rows import SPLITS, Reading
 from evenstep.sources.image_files import ImageFiles, existing_root, labels_as_targets
 from evenstep.sources.index import Index, Texts, cached, pack
@@ -37,11 +36,12 @@ def manifest(
     label_separator: str | None = None,
     image_dir: str | dict[str, str] | None = None,
     extension: str | None = None,
+    cache_gb: float | None = None,
 ) -> ImageFiles | None:
     """One split of the images listed in a table, or None if that split has no rows.
 
     Args:
-        root: The table itself, or the folder that the image paths are relative to.
+        root: The table itself, or the folder that the image paths are relative to. It may be a URL.
         split: `train`, `val` or `test`.
         file: The table's path, relative to the folder `root`. None looks for it there.
         classes: The class names in label order. None takes them from the training split.
@@ -57,6 +57,7 @@ def manifest(
         label_separator: What separates a cell's labels. None looks for `|`, `;` or `,`.
         image_dir: The folder that the paths start from, relative to `root`; or one for each split.
         extension: What to add to paths that lack it. None adds the one that is on disk.
+        cache_gb: For a `root` in an object store: keep up to so many GB of it on this disk.
     """
     path = existing_root(root, "manifest")
     folder = path.parent if path.is_file() else path
@@ -83,8 +84,9 @@ def manifest(
             dataset.weights = weights
     _settle_repeats(dataset, index, split, merge=label_type == "multi_label")
     # Even when skipping: if no image is there, it is the paths that are wrong.
-    if not any(map(os.path.exists, _some_files(dataset, every=skip_unreadable))):
+    if not any(map(is_file, _some_files(dataset, every=skip_unreadable))):
         raise _not_found(reading, index, dataset.name_of(0))
+    dataset.cache_on_disk(cache_gb)
     if skip_unreadable:
         dataset.skip_unreadable()
     elif stray := Texts(index["stray"])[SPLITS.index(split)]:

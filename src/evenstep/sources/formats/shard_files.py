@@ -1,6 +1,5 @@
 """Finds the tar shards of each split."""
 
-import glob
 import os
 import re
 from pathlib import Path
@@ -13,12 +12,14 @@ from evenstep.sources.formats.layout import (
     HELD_OUT,
     SplitSources,
     checked_splits,
+    glob_in,
     listed,
     refuse_overlap,
     split_of_word,
     words_of,
 )
 from evenstep.sources.image_files import existing_root, split_named
+from evenstep.stores import check_url, is_url
 
 _NAME_THEM = "Name each split's shards, as in 'dataset.splits={train:train-*.tar,val:val-*.tar}'."
 
@@ -28,9 +29,14 @@ def find_shards(
 ) -> tuple[Path, dict[str, list[Path]], list[str]]:
     """The path that `dataset.root` means, each split's shards, and notes for the plan."""
     if root is not None and re.search(r"[{*]", root) and not Path(root).expanduser().exists():
-        paths = _matches(Path.cwd(), root, "dataset.root")
-        folder = Path(os.path.commonpath([path.parent for path in paths]))
-        deeper = []
+        start, pattern = Path.cwd(), root
+        if is_url(root):
+            url = check_url("dataset.root", root)
+            start, pattern = existing_root(url.bucket, "shards"), url.key
+        paths, deeper = _matches(start, pattern, "dataset.root"), []
+        folder = paths[0].parent
+        while any(path.parent.parts[: len(folder.parts)] != folder.parts for path in paths):
+            folder = folder.parent
     else:
         folder = existing_root(root, "shards")
         paths = [folder] if folder.is_file() else _inside(folder, "*", "*/*")
@@ -73,7 +79,7 @@ def _matches(folder: Path, pattern: str, key: str) -> list[Path]:
         raise UserError(f"{key} has a brace with no partner in {pattern}. Add it.") from error
     found = []
     for name in names:
-        hits = [name] if (folder / name).exists() else sorted(glob.glob(name, root_dir=folder))  # noqa: PTH207 (may be absolute)
+        hits = [name] if (folder / name).exists() else glob_in(folder, name)
         paths = [folder / hit for hit in hits]
         files = [f for p in paths for f in (_inside(p, "*", "*/*") if p.is_dir() else [p])]
         if not (shards := _plain_tars(files)):

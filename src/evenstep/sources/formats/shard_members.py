@@ -1,5 +1,6 @@
 """Lists the members of a tar shard, grouped by WebDataset's key."""
 
+import os
 import tarfile
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -58,7 +59,7 @@ def _members(path: Path, label_endings: Sequence[str]) -> list[Member]:
     members: list[Member] = []
     files: dict[str, tarfile.TarInfo] = {}
     try:
-        with tarfile.open(path, "r:") as tar:
+        with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as tar:
             for info in tar:
                 parts = Path(info.name).parts
                 if info.isdir() or not parts or any(map(is_clutter, parts)):
@@ -76,7 +77,7 @@ def _members(path: Path, label_endings: Sequence[str]) -> list[Member]:
                     content = tar.extractfile(stored).read()  # type: ignore[union-attr]
                 key, extent = "/".join([*parts[:-1], start]), (stored.offset_data, stored.size)
                 members.append(Member(info.name, key, field, len(members), *extent, content))
-            if path.stat().st_size < tar.offset + tarfile.BLOCKSIZE:
+            if file.seek(0, os.SEEK_END) < tar.offset + tarfile.BLOCKSIZE:
                 raise tarfile.ReadError("it is cut short")
     except (OSError, tarfile.TarError) as error:
         raise UserError(f"{path} is not a whole tar file: {error}.") from error

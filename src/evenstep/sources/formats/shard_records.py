@@ -14,6 +14,8 @@ _IMAGE_SUFFIXES = [suffix[1:] for suffix in SUFFIXES]
 _LABEL_SUFFIXES = ["cls", "label", "json", "txt"]  # in order of priority
 _JSON_FIELDS = ("label", "cls", "class")
 
+Groups = list[tuple[int, list[Member]]]
+
 
 @dataclass(frozen=True)
 class MemberKeys:
@@ -43,11 +45,14 @@ class Pairing:
         self.unknown_images: set[str] = set()  # suffixes of the records that are `imageless`
         self._probed: dict[str, bool] = {}
 
-    def records(self, path: Path) -> list[tuple[Member, str]]:
+    def groups(self, path: Path) -> Groups:
+        return member_groups(path, self.label_endings, self._is_image)
+
+    def records(self, path: Path, groups: Groups) -> list[tuple[Member, str]]:
         """Each record's image and label, by name. A key's second use follows every first use."""
         found = [
             ((use, image.stem), image, label)
-            for use, members in member_groups(path, self.label_endings, self._is_image)
+            for use, members in groups
             for image, label in self._pair(path, members)
         ]
         return [(image, label) for _, image, label in sorted(found, key=lambda each: each[0])]

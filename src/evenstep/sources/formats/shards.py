@@ -3,17 +3,21 @@
 import hashlib
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from tqdm import tqdm
 
 from evenstep.errors import UserError
 from evenstep.sources.formats.label_cells import in_natural_order, look_continuous
 from evenstep.sources.formats.layout import SplitSources, listed, setting
 from evenstep.sources.formats.shard_files import find_shards
-from evenstep.sources.formats.shard_records import MemberKeys, Pairing
+from evenstep.sources.formats.shard_records import Groups, MemberKeys, Pairing
 from evenstep.sources.image_files import ImageFiles, labels_as_targets
 from evenstep.sources.index import Index, Texts, cached, pack
+from evenstep.sources.remote import REQUESTS, Piece
+from evenstep.stores import is_url
 
 _MOST_NUMBERED_CLASSES = 100_000
 
@@ -37,9 +41,13 @@ class Shards(ImageFiles):
         extents = hashlib.sha256(self.extents.tobytes()).hexdigest()
         return f"{super().identity()} {self.tars} {extents}"
 
-    def _read(self, record: int) -> bytes:
+    def _piece(self, record: int) -> Piece:
         tar, offset, size = self.extents[self.rows[record]].tolist()
-        with Path(self.tars[tar]).open("rb", buffering=0) as file:
+        return self.tars[tar], offset, size
+
+    def _read(self, record: int) -> bytes:
+        tar, offset, size = self._piece(record)
+        with Path(tar).open("rb", buffering=0) as file:
             file.seek(offset)
             return file.read(size)
 
@@ -54,11 +62,13 @@ def tar_shards(
     image_member: str | list[str] | None = None,
     label_member: str | None = None,
     label_field: str | None = None,
+    cache_gb: float | None = None,
 ) -> Shards | None:
     """One split of a dataset in WebDataset-style tar files, or None if that split has no shards.
 
     Args:
         root: A folder of uncompressed `.tar` files, one such file, or a pattern with braces or `*`.
+            It may be a URL.
         split: `train`, `val` or `test`.
         classes: The class names in label order. None takes them from the training split.
         skip_unreadable: Leave out records that lack a label or an image, or cannot be decoded.
@@ -67,6 +77,7 @@ def tar_shards(
         image_member: How the name of a record's image ends, such as `rgb.png`; or several endings.
         label_member: How the name of its label ends. None is `cls`, `label`, `json` or `txt`.
         label_field: The label's field in a JSON member. None is `label`, `cls` or `class`.
+        cache_gb: For a `root` in an object store: keep up to so many GB of it on this disk.
     """
     folder, tars, notes = find_shards(root, splits)
     if split not in tars:
@@ -87,6 +98,7 @@ def tar_shards(
     if split == "train":
         dataset.plan_notes += notes
     dataset.plan_notes += [f"In the {split} shards, {note}" for note in Texts(index["choices"])]
+    dataset.cache_on_disk(cache_gb)
     if skip_unreadable:
         dataset.skip_unreadable()
     return dataset
@@ -125,8 +137,8 @@ def _index(tars: list[Path], keys: MemberKeys) -> Index:
     def build() -> tuple[Index, list[str]]:
         names, extents, labels, pairing = [], [], [], Pairing(keys)
         numbers: dict[str, int] = {}
-        for number, tar in enumerate(tars):
-            records = pairing.records(tar)
+        for number, groups in enumerate(_listed_ahead(tars, pairing)):
+            records = pairing.records(tars[number], groups)
             names.append(pack(image.name for image, _ in records))
             places = [(number, image.offset, image.size) for image, _ in records]
             extents.append(np.array(places, np.int64).reshape(-1, 3))
@@ -151,6 +163,16 @@ def _index(tars: list[Path], keys: MemberKeys) -> Index:
         return index, list(map(str, tars))
 
     return cached("shards", repr((tars, keys)), build)
+
+
+def _listed_ahead(tars: list[Path], pairing: Pairing) -> Iterator[Groups]:
+    """Shards in a store are listed many at a time, since each waits for a request a record."""
+    if not is_url(tars[0]):
+        yield from map(pairing.groups, tars)
+        return
+    with ThreadPoolExecutor(2 * REQUESTS) as pool:
+        groups = pool.map(pairing.groups, tars)
+        yield from tqdm(groups, "Indexing", len(tars), unit=" shards", delay=1)
 
 
 def _problem(pairing: Pairing, first: Path) -> list[str]:

@@ -8,9 +8,11 @@ from typing import Any
 
 from evenstep.errors import UserError, missing_extra, nearest
 from evenstep.sources.decoding import is_clutter
-from evenstep.sources.formats.layout import HELD_OUT, listed, split_in
+from evenstep.sources.formats.layout import HELD_OUT, glob_in, listed, split_in
 from evenstep.sources.formats.tables import read_table, simplified
-from evenstep.sources.image_files import SPLIT_NAMES
+from evenstep.sources.image_files import SPLIT_NAMES, existing_root
+from evenstep.sources.index import cache_path
+from evenstep.stores import Url
 
 _BUILDERS = {".parquet": "parquet", ".jsonl": "json", ".json": "json", ".ndjson": "json"}
 _BUILDERS |= {".csv": "csv", ".tsv": "csv", ".txt": "text", ".arrow": "arrow"}
@@ -69,7 +71,7 @@ class Source:
         if not (files := local_files(str(self.root), split, self.splits)):
             return None, []
         names = listed(path.name for path in files)
-        notes = [f"dataset.{split} is read from {names}."]
+        notes, files = [f"dataset.{split} is read from {names}."], list(map(_on_disk, files))
         kind, *others = {_BUILDERS.get(_suffix(path)) for path in files}
         if others or kind is None:
             raise UserError(f"{names} must be of one kind, out of {', '.join(_BUILDERS)}.")
@@ -97,19 +99,17 @@ class Source:
 
 def local_files(root: str, split: str, splits: SplitNames | None) -> list[Path]:
     """A file is of the split that its name or folder says. Any other is for training."""
-    top = Path(root).expanduser().absolute()
-    if not top.exists():
-        raise UserError(f"dataset.root={top} does not exist.")
+    top = existing_root(root, "tokens")
     if top.is_file():
         return [top] if split == "train" else []
     if splits is not None:
         if (pattern := splits.get(split)) is None:
             return []
-        if not (names := sorted(glob.glob(pattern, root_dir=top, recursive=True))):  # noqa: PTH207
+        if not (names := glob_in(top, pattern, recursive=True)):
             raise UserError(f"dataset.splits.{split}={pattern} matches no file in {top}.")
         return [top / each for each in names]
     found: dict[str | None, list[Path]] = {}
-    for path in sorted(top.rglob("*")):
+    for path in sorted(top.glob("**/*")):
         parts = path.relative_to(top).parts
         if _suffix(path) in _BUILDERS and path.is_file() and not any(map(is_clutter, parts)):
             found.setdefault(next(filter(None, map(split_in, parts)), None), []).append(path)
@@ -121,6 +121,16 @@ def local_files(root: str, split: str, splits: SplitNames | None) -> list[Path]:
     if split == "train" and not {"train", None} & found.keys():
         raise UserError(f"dataset.root={top} holds no training files of {', '.join(_BUILDERS)}.")
     return found.get(split) or (found.get(None, []) if split == "train" else [])
+
+
+def _on_disk(path: Path) -> Path:
+    """A file in a store is downloaded once."""
+    if not isinstance(path, Url):
+        return path
+    copy = cache_path("download-v1", f"{path} {path.stamp()}") / path.name
+    if not copy.exists():
+        path.download(copy)
+    return copy
 
 
 def _suffix(path: Path) -> str:

@@ -3,10 +3,12 @@
 A cache is a folder. It is built in pieces, which an interruption keeps. `tokens.npy` has every
 document's tokens in a row, each ending with the end-of-text token. `ends.npy` has where each
 document ends, `prompts.npy` the length of its prompt, and `cache.json`, written last, the format.
+A copy of the folder can be a dataset's root, on a disk or in an object store.
 """
 
 import fcntl
 import hashlib
+import io
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +20,10 @@ from tqdm import tqdm
 
 from evenstep.errors import UserError
 from evenstep.sources.index import cache_path
+from evenstep.sources.remote import Piece, RemoteReader
+from evenstep.sources.text.tokenizer import identity_of
 from evenstep.storage import read_json, replacing, write_json
+from evenstep.stores import is_url
 
 FORMAT = 1
 PIECE = 2000  # documents
@@ -32,11 +37,34 @@ class TokenCache:
     folder: Path
 
     def array(self, name: str) -> np.ndarray:
+        if is_url(self.folder):
+            return np.load(io.BytesIO((self.folder / f"{name}.npy").read_bytes()))
         return np.asarray(np.load(self.folder / f"{name}.npy", mmap_mode="r"))
 
     @property
     def facts(self) -> dict[str, Any]:
         return read_json(self.folder / "cache.json", FORMAT)
+
+
+class RemoteTokens:
+    """The `tokens.npy` of a cache in an object store, of which slices are read."""
+
+    def __init__(self, folder: Path, reader: RemoteReader) -> None:
+        self.url, self.reader = str(folder / "tokens.npy"), reader
+        with (folder / "tokens.npy").open("rb") as file:
+            np.lib.format.read_magic(file)
+            (self.count,), _, self.dtype = np.lib.format.read_array_header_1_0(file)
+            self.offset = file.tell()
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        return np.frombuffer(self.reader.read(self.piece(span)), self.dtype)
+
+    def piece(self, span: slice) -> Piece:
+        start, stop = (int(each) * self.dtype.itemsize for each in (span.start, span.stop))
+        return self.url, self.offset + start, stop - start
 
 
 def token_cache(
@@ -90,6 +118,7 @@ def _build(folder: Path, tokenizer: Any, count: int, read: Read) -> None:
         with replacing(folder / f"{name}.npy") as file:
             np.save(file, array)
     facts = {"documents": len(ends), "empty": count - len(ends), "hash": digest.hexdigest()[:16]}
+    facts["tokenizer"] = identity_of(tokenizer)
     write_json(folder / "cache.json", {"format": FORMAT, **facts})
     for path in [*pieces, *folder.glob(".*.partial")]:
         path.unlink()

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,11 +13,14 @@ from evenstep.errors import UserError, require_at_least
 from evenstep.rng import Ints
 from evenstep.sources.digest import digest
 from evenstep.sources.formats.layout import listed
+from evenstep.sources.image_files import existing_root
 from evenstep.sources.index import stamps
+from evenstep.sources.remote import RemoteReader
 from evenstep.sources.text.hub import Source, SplitNames, local_files
 from evenstep.sources.text.huggingface import IGNORED
-from evenstep.sources.text.token_cache import Read, TokenCache, token_cache
+from evenstep.sources.text.token_cache import Read, RemoteTokens, TokenCache, token_cache
 from evenstep.sources.text.tokenizer import identity_of, load_tokenizer
+from evenstep.stores import is_url
 
 Batch = dict[str, torch.Tensor]
 
@@ -35,6 +38,7 @@ def tokens(
     prompt_column: str | None = None,
     packing: Literal["stream", "documents"] = "stream",
     too_long: Literal["refuse", "truncate", "skip"] = "refuse",
+    cache_gb: float | None = None,
 ) -> "TokenRows | None":
     """One split, tokenized once. An item is a dict of `input_ids` and, if packed, of more.
 
@@ -44,6 +48,7 @@ def tokens(
         split: `train`, `val` or `test`.
         name: The dataset's name on the Hub.
         root: In place of `name`: a file or a folder of Parquet, JSON Lines, CSV or text files.
+            Or token files: copies of caches, named `train`, `val` and `test`. It may be a URL.
         subset: The Hub dataset's configuration.
         splits: Each split's name on the Hub, or its files' pattern. None goes by the names.
         documents: In place of `name` and `root`: the texts themselves.
@@ -52,6 +57,7 @@ def tokens(
         packing: `stream` cuts the joined documents into rows. `documents` fills each row with whole
             ones, and adds `position_ids` and `labels`.
         too_long: What `documents` does with one that is longer than a row.
+        cache_gb: For token files in an object store: keep up to so many GB of it on this disk.
     """
     require_at_least("dataset.context", context, 2)
     if prompt_column is not None and packing != "documents":
@@ -60,6 +66,19 @@ def tokens(
         {"prompt_column": prompt_column} if prompt_column else {}
     )
     source, notes = Source(name, root, subset, splits, columns), []
+    own = load_tokenizer(tokenizer)
+    rows_of = partial(_rows, split, context, packing, too_long, cache_gb, len(own))
+    if documents is None and root is not None and name is None:
+        top = existing_root(root, "tokens")
+        if (top / "train" / "cache.json").is_file():
+            if not (top / split / "cache.json").is_file():
+                return None
+            if (cache := TokenCache(top / split)).facts["tokenizer"] != identity_of(own):
+                raise UserError(
+                    f"{top / split} was made with another tokenizer than {tokenizer}.\n"
+                    "Set dataset.tokenizer to that one."
+                )
+            return rows_of(cache, [f"dataset.{split} is read from the tokens in {top / split}."])
     if documents is not None:
         origin: Any = digest(list(documents))
     elif root is not None and name is None:
@@ -85,12 +104,27 @@ def tokens(
 
         return len(rows), read
 
-    own = load_tokenizer(tokenizer)
     cache = token_cache(json.dumps([origin, columns, identity_of(own)]), own, opened)
+    where = [f"The tokens of dataset.{split} are in {cache.folder}."] if documents is None else []
+    return rows_of(cache, notes + where)
+
+
+def _rows(
+    split: str,
+    context: int,
+    packing: str,
+    too_long: str,
+    cache_gb: float | None,
+    vocabulary_size: int,
+    cache: TokenCache,
+    notes: list[str],
+) -> "TokenRows":
     made = (
         TokenRows(cache, context) if packing == "stream" else PackedRows(cache, context, too_long)
     )
-    made.vocabulary_size = len(own)
+    made.vocabulary_size = vocabulary_size
+    if is_url(cache.folder):
+        made.remote = RemoteReader(cache_gb, made.content_id)
     if empty := cache.facts["empty"]:
         notes.append(f"Left out {empty:,} empty document(s).")
     made.plan_notes = notes + made.plan_notes
@@ -106,6 +140,7 @@ class TokenRows:
     """The joined documents, cut into rows. What is left after the last row is not used."""
 
     vocabulary_size: int
+    remote: RemoteReader | None = None
 
     def __init__(self, cache: TokenCache, context: int) -> None:
         self.cache, self.tokens_per_record, self.context = cache, context, context
@@ -113,7 +148,9 @@ class TokenRows:
         self.plan_notes: list[str] = []
 
     @cached_property
-    def tokens(self) -> np.ndarray:
+    def tokens(self) -> Any:
+        if self.remote is not None:
+            return RemoteTokens(self.cache.folder, self.remote)
         return self.cache.array("tokens")
 
     def __getstate__(self) -> dict[str, Any]:
@@ -128,8 +165,19 @@ class TokenRows:
 
     def gather(self, records: Ints) -> Batch:
         """The collated items."""
+        if self.remote is not None:
+            found = [self.tokens[span] for record in records for span in self._spans(record)]
+            return {"input_ids": torch.from_numpy(np.stack(found).astype(np.int64))}
         rows = self.tokens[: len(self) * self.context].reshape(-1, self.context)
         return {"input_ids": torch.from_numpy(rows[records].astype(np.int64))}
+
+    def read_ahead(self, records: Ints) -> None:
+        if self.remote is not None:
+            spans = (span for record in records for span in self._spans(record))
+            self.remote.read_ahead(map(self.tokens.piece, spans))
+
+    def _spans(self, record: int) -> list[slice]:
+        return [slice(record * self.context, (record + 1) * self.context)]
 
 
 class PackedRows(TokenRows):
@@ -167,6 +215,10 @@ class PackedRows(TokenRows):
 
     def __len__(self) -> int:
         return len(self.firsts) - 1
+
+    def _spans(self, record: int) -> list[slice]:
+        own = slice(self.firsts[record], self.firsts[record + 1])
+        return list(map(slice, self.starts[own], self.starts[own] + self.sizes[own]))
 
     def gather(self, records: Ints) -> Batch:
         """`position_ids` start at 0 for each document, and for the padding."""

@@ -1,0 +1,82 @@
+"""Whose a mirror is, and whether a job continues from it or from its own folder."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from evenstep.config import identity
+from evenstep.config.job import Job
+from evenstep.errors import UserError
+from evenstep.experiment.resume import ResumeState, find_resume_state, listed_differences
+from evenstep.stores import Url
+from evenstep.tracking.mirror import SUMMARY, UNFINISHED, Mirror, mirrored_files, read_claim
+from evenstep.tracking.run_folder import RunFolder
+from evenstep.training.checkpoints import Checkpoints
+
+_ELSEWHERE = "Use another checkpoint.remote."
+
+
+def mirror_of(job: Job, folder: RunFolder, info: Callable[[str], None]) -> Mirror | None:
+    remote = job.config.get("checkpoint", {}).get("remote")
+    return None if remote is None else Mirror(Url.of(remote), folder, info)
+
+
+def resume_with_mirror(mirror: Mirror, job: Job) -> ResumeState:
+    """First brings the folder up to the mirror, if that is ahead."""
+    folder, url, notes = mirror.folder, mirror.url, []
+    files, claim = mirrored_files(url), read_claim(url)
+    if claim is None and files:
+        raise UserError(f"{url} holds {min(files)}, and is no mirror of a run.\n{_ELSEWHERE}")
+    if claim is not None:
+        _check_same_experiment(claim, job, url)
+        if _is_behind(folder, url, claim, files.keys() >= {"config.yaml", "run.json"}, job):
+            mirror.restore()
+            notes.append(f"The run was fetched from {url}.")
+    resume = find_resume_state(folder, job)
+    if claim is not None:
+        resume.metadata["id"] = claim["id"]
+    if resume.finished is None:
+        resume.notes += notes
+    elif _progress(_summary_at(url)) < _progress(resume.finished):
+        mirror.claim(resume.metadata["id"], folder.read_config(), resume.metadata["links"])
+        mirror.finish(Checkpoints(folder.path).files_to_mirror())
+        mirror.info(f"The mirror {url} is up to date now.")
+    return resume
+
+
+def _check_same_experiment(claim: dict[str, Any], job: Job, url: Url) -> None:
+    differences = identity.differences(claim["config"], job.config, claim["links"], job.links)
+    changed = identity.without(differences, identity.FREE_AT_RESUME)
+    refused = identity.refused_at_resume(changed, job.config)
+    # Or a fork that is only longer than its parent would pass for it.
+    refused |= {key: each for key, each in differences.items() if key == "parent.run"}
+    if refused:
+        listed = listed_differences(refused)
+        raise UserError(f"{url} is the mirror of another experiment:\n{listed}\n{_ELSEWHERE}")
+
+
+def _is_behind(folder: RunFolder, url: Url, claim: dict[str, Any], has_run: bool, job: Job) -> bool:
+    if (folder.path / UNFINISHED).exists():
+        return True
+    if not (
+        folder.holds_a_run() and (folder.has_metrics() or Checkpoints(folder.path).last.exists())
+    ):
+        find_resume_state(folder, job)  # which refuses files that are not a run's
+        return has_run
+    if folder.read("run")["id"] != claim["id"]:
+        raise UserError(
+            f"{url} is the mirror of another run than the one in {folder}.\n{_ELSEWHERE} To "
+            "continue from the mirror, use another hydra.run.dir."
+        )
+    return has_run and _progress(_summary_at(url)) > _progress(folder.read_summary())
+
+
+def _summary_at(url: Url) -> dict[str, Any]:
+    with suppress(FileNotFoundError, ValueError):
+        return json.loads((url / SUMMARY).read_bytes())
+    return {}
+
+
+def _progress(summary: dict[str, Any]) -> tuple[int, bool]:
+    return summary.get("step", -1), summary.get("status") == "finished"

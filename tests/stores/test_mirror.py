@@ -1,0 +1,129 @@
+"""`checkpoint.remote`, against a real S3 server."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from support.runs import assert_same_run, contents, summary
+from toys.own import Events, Stoppable, node, own
+
+RUN = "hydra.run.dir=run"
+
+
+class Scored(Stoppable):
+    def evaluate(self, model, batch):
+        return {"loss": self.loss(model, batch)[0]}
+
+
+@pytest.fixture
+def toy():
+    yield (
+        *own(task=Scored, top={"callbacks": {"events": node(Events)}}),
+        "schedule.checkpoint_every=2batches",
+    )
+    Events.at.clear()
+
+
+def objects(store):
+    client = store.client()
+    listed = client.list_objects_v2(Bucket=store.bucket).get("Contents", [])
+    keys = [each["Key"] for each in listed]
+    return {key: client.get_object(Bucket=store.bucket, Key=key)["Body"].read() for key in keys}
+
+
+def test_a_run_goes_on_from_its_mirror_with_the_same_bits(cli, interrupted, store, toy):
+    cli("train", *toy, "hydra.run.dir=whole")
+    store.failing, remote = 0.1, f"checkpoint.remote={store.url}/a"
+    interrupted(3, "train", *toy, remote, RUN)
+    shutil.rmtree("run")
+    assert "was fetched from" in interrupted(2, "train", *toy, remote, RUN).out
+    cli("resume", f"{store.url}/a", "hydra.run.dir=elsewhere")
+    assert_same_run("elsewhere", "whole")
+    assert "finished already" in cli("train", *toy, remote, RUN).out  # the mirror is ahead
+    assert_same_run("run", "whole")
+    assert store.failed > 3
+
+    held = objects(store)
+    assert held["a/checkpoints/last.pt"] == Path("elsewhere/checkpoints/last.pt").read_bytes()
+    for content in [*held.values(), *contents("elsewhere").values()]:
+        assert b"dummy-" not in content
+    scores = [json.loads(cli("eval", run, "--json").out) for run in (f"{store.url}/a", "whole")]
+    assert scores[0]["val/loss"] == scores[1]["val/loss"]
+
+
+def test_no_fork_or_other_run_writes_over_a_mirror(cli, refused, store, toy):
+    url = f"{store.url}/a"
+    cli("train", *toy, f"checkpoint.remote={url}", RUN)
+    before, longer = objects(store), "schedule.length=12batches"
+    cli("fork", "run", longer, "hydra.run.dir=fork")
+    cli("fork", url, longer, "hydra.run.dir=remote_fork")
+    assert_same_run("remote_fork", "fork")
+    onto = f"checkpoint.remote={url}"
+    assert "another experiment" in refused("fork", "run", longer, onto, "hydra.run.dir=a")
+    assert "seed: 0 there, 1 now" in refused("train", *toy, "seed=1", onto, "hydra.run.dir=b")
+    cli("train", *toy, "hydra.run.dir=twin")
+    assert "another run" in refused("resume", "twin", longer, onto)
+    inside = f"checkpoint.remote={url}/checkpoints"
+    assert "is no mirror" in refused("train", *toy, inside, "hydra.run.dir=c")
+    assert objects(store) == before
+
+
+def test_each_job_of_a_sweep_has_a_mirror_of_its_own(cli, store, toy):
+    sweep = (
+        "train",
+        "-m",
+        *toy,
+        "seed=0,1",
+        f"checkpoint.remote={store.url}/s",
+        "hydra.sweep.dir=s",
+    )
+    cli(*sweep)
+    jobs = {path.parent.name: summary(path.parent) for path in Path("s").glob("*/run.json")}
+    held = objects(store)
+    assert len(jobs) == 2
+    assert jobs == {name: json.loads(held[f"s/{name}/summary.json"]) for name in jobs}
+    shutil.rmtree("s")
+    cli(*sweep)
+    assert objects(store) == held
+
+
+def test_a_run_stops_once_another_process_has_taken_its_mirror(refused, store, toy):
+    def take():
+        claim = json.loads(objects(store)["a/mirror.json"]) | {"attempt": "another"}
+        store.client().put_object(Bucket=store.bucket, Key="a/mirror.json", Body=json.dumps(claim))
+
+    Events.at[1] = take
+    assert "another process" in refused("train", *toy, f"checkpoint.remote={store.url}/a", RUN)
+    assert "a/checkpoints/last.pt" not in objects(store)
+
+
+def test_a_store_that_goes_down_loses_no_training(cli, refused, store, toy, monkeypatch):
+    monkeypatch.setenv("EVENSTEP_STORE_TIMEOUT", "0.2")
+    train = ("train", *toy, f"checkpoint.remote={store.url}/a", RUN)
+    Events.at[1] = lambda: setattr(store, "failing", 1)
+    assert "its mirror is behind" in refused(*train)
+    assert summary("run")["status"] == "finished"
+    store.failing = 0
+    assert "up to date now" in cli(*train).out
+    Path("last.pt").write_bytes(objects(store)["a/checkpoints/last.pt"])
+    assert torch.load("last.pt", weights_only=True)["step"] == 8
+
+
+def test_what_is_wrong_with_a_store_is_said_before_training(refused, store, toy, monkeypatch):
+    monkeypatch.setenv("EVENSTEP_STORE_TIMEOUT", "0.2")
+
+    def message(url):
+        found = refused("train", *toy, f"checkpoint.remote={url}", RUN)
+        assert len(found) < 400 and not Path("run/metrics.jsonl").exists()
+        return found
+
+    assert "the bucket s3://nowhere does not exist" in message("s3://nowhere/a")
+    assert "Write it as s3://" in message("bucket/a")
+    assert "hunter2" not in message("s3://me:hunter2@bucket/a")
+    store.refusing = True
+    assert "AWS_ACCESS_KEY_ID" in message(f"{store.url}/a")
+    store.refusing, store.failing = False, 1
+    assert "503" in message(f"{store.url}/a")

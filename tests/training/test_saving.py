@@ -1,0 +1,60 @@
+"""Saves in the background."""
+
+import time
+from pathlib import Path
+
+import torch
+
+from support.runs import assert_same_run, checkpoint, summary
+from toys.own import Events, Stoppable, mlp, node, own
+
+RUN = "hydra.run.dir=run"
+OFTEN = ("schedule.checkpoint_every=2batches", "checkpoint.keep=9")
+
+
+class Scored(Stoppable):
+    def evaluate(self, model, batch):
+        return {"loss": self.loss(model, batch)[0]}
+
+
+def test_training_goes_on_during_a_save_which_still_holds_its_own_step(cli, monkeypatch):
+    overrides = (*own(top={"callbacks": {"disk": node(Events)}}), *OFTEN)
+    cli("train", *overrides, "checkpoint.background=false", "hydra.run.dir=waiting")
+    save, steps = torch.save, []
+
+    def slow(state, file):
+        give_up = time.monotonic() + 20
+        while Events.step < min(state["step"] + 2, 8) and time.monotonic() < give_up:
+            time.sleep(0.001)
+        steps.append((state["step"], Events.step))
+        save(state, file)
+
+    monkeypatch.setattr(torch, "save", slow)
+    cli("train", *overrides, RUN)
+    assert steps == [(2, 4), (4, 6), (6, 8), (8, 8)]
+    assert_same_run("run", "waiting")
+    for name in ("step-2", "step-4"):
+        ours, theirs = checkpoint("run", name), checkpoint("waiting", name)
+        torch.testing.assert_close(ours["model"], theirs["model"], rtol=0, atol=0)
+        torch.testing.assert_close(ours["optimizer"]["state"], theirs["optimizer"]["state"])
+
+
+class Obstacle:
+    """Puts a folder where the checkpoint must go."""
+
+    def after_step(self, context):
+        if context.step == 1:
+            (context.folder / "checkpoints/last.pt/in the way").mkdir(parents=True)
+
+
+def test_a_save_that_fails_in_the_background_ends_the_run(refused):
+    message = refused("train", *own(top={"callbacks": {"a": node(Obstacle)}}), *OFTEN, RUN)
+    assert "the checkpoint of step 2 could not be written" in message
+    assert summary("run")["status"] == "failed"
+    assert summary("run")["step"] <= 4
+
+
+def test_a_step_that_is_both_best_and_last_is_written_once(cli):
+    cli("train", *own(mlp, Scored), RUN)
+    assert summary("run")["best"]["step"] == 8
+    assert Path("run/checkpoints/best.pt").samefile("run/checkpoints/last.pt")
