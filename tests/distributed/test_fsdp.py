@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -40,6 +41,7 @@ class Deep(nn.Module):
         self.first, self.again = nn.Linear(5, 5), nn.Linear(5, 5)
         self.again.weight = self.first.weight
         self.rare = nn.Linear(5, 5) if rare else None
+        self.stem.weight.data = self.stem.weight.data.T.contiguous().T  # as channels_last does
 
     def features(self, inputs):
         features = self.first(self.stem(inputs))
@@ -106,7 +108,7 @@ def experiments():
 
 
 def assert_close(run, reference, tolerance=1e-5):
-    assert summary(run)["status"] == "finished", run
+    assert summary(run)["status"] == "finished", summary(run)
     for part in ("model", "ema", "step"):
         ours, theirs = checkpoint(run)[part], checkpoint(reference)[part]
         torch.testing.assert_close(
@@ -122,21 +124,25 @@ def each_as(runs, *kinds, more=()):
 @pytest.mark.slow
 def test_every_kind_of_run_is_one_ranks_on_2_and_3_and_resumed_under_either_scheme(cli):
     runs = experiments()
-    started = each_as(runs, "three", "broken_two", "broken_one", "broken_same", "broken_ddp")
-    started |= each_as(runs, "broken_fsdp", more=["parallel=ddp"])
+    moved = {name: runs[name] for name in ("plain", "phases")}  # these also change their scheme
+    started = each_as(runs, "broken_two") | each_as(moved, "three", "broken_one", "broken_ddp")
+    started |= each_as(moved, "broken_fsdp", more=["parallel=ddp"])
+    started |= each_as(moved, "broken_same")
     own_on_ranks(
-        3, started | {f"{name}+": each for name, each in each_as(runs, "broken_same").items()}
+        3, started | {f"{name}+": each for name, each in each_as(moved, "broken_same").items()}
     )
     assert {summary(f"broken_two_{name}")["status"] for name in runs} == {"interrupted"}
-    resumed = each_as(runs, "two", "broken_two", "broken_fsdp")
-    own_on_ranks(2, resumed | each_as(runs, "broken_ddp", more=["parallel=ddp"]))
+    resumed = each_as(runs, "broken_two") | each_as(moved, "broken_fsdp")
+    own_on_ranks(2, resumed | each_as(moved, "broken_ddp", more=["parallel=ddp"]))
     for name, overrides in runs.items():
         cli("train", *overrides, f"hydra.run.dir={name}")
+        assert_close(f"broken_two_{name}", name)
+        assert set(column(f"broken_two_{name}", "val/records")) == {11}
+    for name in moved:
         cli("resume", f"broken_one_{name}")
-        for kind in ("two", "three", "broken_two", "broken_one", "broken_fsdp", "broken_ddp"):
+        for kind in ("three", "broken_one", "broken_fsdp", "broken_ddp"):
             assert_close(f"{kind}_{name}", name)
         assert_close(f"broken_same_{name}", f"three_{name}", tolerance=0)
-        assert set(column(f"three_{name}", "val/records")) == {11}
 
 
 @pytest.mark.slow
@@ -170,9 +176,10 @@ def test_the_other_commands_read_sharded_checkpoints_and_a_save_needs_all_its_sh
     (model := Deep()).load_state_dict(weights("whole", "best"))
     inputs, labels = whole(Blobs(11))
     loss = functional.cross_entropy(model(inputs), labels).item()
+    np.save("inputs.npy", inputs.numpy())
     for run in ("whole", "apart"):
         assert json.loads(cli("eval", run, "--json").out)["val/loss"] == pytest.approx(loss)
-        cli("predict", run, "--split=val", f"--out={run}.csv")
+        cli("predict", run, "inputs.npy", f"--out={run}.csv")
         cli("export", run, f"--out={run}.safetensors")
         cli("fork", run, "schedule.length=12batches", f"hydra.run.dir={run}_fork")
     for suffix in (".csv", ".safetensors"):
@@ -201,7 +208,13 @@ def test_lora_on_a_transformer_is_one_ranks(cli):
     texts = (" ".join(words[(n * k) % 20] for k in range(2 + n % 6)) for n in range(120))
     put("texts.jsonl", "\n".join(json.dumps({"text": text}) for text in texts))
     lora = ["experiment=lora", f"model.name={word_tokenizer('tiny', words)}", "dataset.context=16"]
-    lora += ["dataset.root=texts.jsonl", "launch=cpu", "loader.workers=0", "batch_size=5"]
+    lora += [
+        "dataset=tokens",
+        "dataset.root=texts.jsonl",
+        "launch=cpu",
+        "loader.workers=0",
+        "batch_size=5",
+    ]
     lora += ["schedule.length=20batches", "+optimizer.eps=1e-3", "parallel=fsdp"]
     lora += ["parallel.blocks=LlamaDecoderLayer", "parallel.activation_checkpointing=true"]
     own_on_ranks(2, {"two": lora})

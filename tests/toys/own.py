@@ -62,7 +62,7 @@ class StopAt:
 class Events:
     """A callback that calls what a test has put into `at`, by step."""
 
-    at, step = {}, 0  # noqa: RUF012
+    at, step = {}, 0
 
     def after_step(self, context):
         Events.step = context.step

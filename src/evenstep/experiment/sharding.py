@@ -43,6 +43,8 @@ def shard(roots: Roots, blocks: Blocks, factory: Factory, pipeline: Pipeline) ->
     sharding = Sharding(factory.ranks, factory.shards, half)
     in_model = [name for name in blocks if not is_under(name, ("task",))]
     first = FirstWeights(model, in_model, settings.seed) if is_on_meta(model) else None
+    for parameter in parameter_names(roots):  # FSDP cannot split channels_last weights
+        parameter.data = parameter.data.contiguous()
     if settings.ema_decay is not None:
         empty = {each: nn.Parameter(each.detach().to("meta"), False) for each in model.parameters()}
         twin = deep_copy(
@@ -97,8 +99,6 @@ def _check_parameters(roots: Roots, blocks: Blocks) -> None:
                 f"parallel=fsdp cannot shard {name}, which has no dimension.\n"
                 "Give it the shape (1,), as in nn.Parameter(torch.ones(1))."
             )
-        if not parameter.is_contiguous():
-            raise UserError(f"parallel=fsdp cannot shard {name}. Make it .contiguous().")
         block = next((each for each in blocks if is_under(name, (each,))), "")
         if parameter.requires_grad and dtypes.setdefault(block, parameter.dtype) != parameter.dtype:
             raise UserError(
