@@ -162,6 +162,7 @@ TIMINGS = {name: partial(speed, name) for name in ("resnet18", "resnet50")}
 
 def run_check(name: str) -> tuple[str, str]:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # what the runs and their ranks print
+    multiprocessing.set_start_method(None, force=True)  # as in a user's own process
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         try:

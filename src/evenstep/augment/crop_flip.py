@@ -35,6 +35,9 @@ class Normalize(Augment):
         self._on_device: list[torch.Tensor] = []
         self._scaling: np.ndarray | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_on_device": []}  # a spawned worker must get no CUDA tensor
+
     def record(self, item: Any, place: Place) -> Any:
         return with_input(item, image_tensor(input_of(item)))
 
