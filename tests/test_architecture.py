@@ -20,6 +20,7 @@ LAYERS = [
         "attributes",
         "containers",
         "spreadsheets",
+        "thread_pools",
     ],
     ["interfaces", "storage", "serialization"],
     ["clock", "distributed", "stores"],

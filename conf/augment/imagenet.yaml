@@ -4,6 +4,11 @@ size: 224
 scale: [0.08, 1.0]
 flip: true
 val_crop: 0.875
+policy: null  # or trivial_wide, randaugment
+policy_ops: 2  # for randaugment, as is the next
+policy_magnitude: 9
+policy_interpolation: nearest
+erasing: 0.0  # the probability of random erasing
 start_size: null  # progressive resizing: images grow from this size to `size`
 full_size_at: 75%
 mean: ${dataset.mean}

@@ -14,14 +14,14 @@ from evenstep.loaders.feed import usable_cores
 
 BATCH, CORES = 128, usable_cores()
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-_AS_FLOATS = [transforms.ToTensor(), transforms.Normalize(MEAN, STD)]
+AS_FLOATS = [transforms.ToTensor(), transforms.Normalize(MEAN, STD)]
 _IN_GREY_LEVELS = {"mean": [255 * each for each in MEAN], "std": [255 * each for each in STD]}
 
 
 class SmallImages:
     """As torchvision's CIFAR-10 gives them."""
 
-    def __init__(self, images: np.ndarray, last_steps: list[Any] = _AS_FLOATS) -> None:
+    def __init__(self, images: np.ndarray, last_steps: list[Any] = AS_FLOATS) -> None:
         steps = [transforms.RandomCrop(32, 4), transforms.RandomHorizontalFlip(), *last_steps]
         self.images, self.transform = images, transforms.Compose(steps)
 
@@ -32,12 +32,12 @@ class SmallImages:
         return self.transform(Image.fromarray(self.images[record])), 0
 
 
-def photo_steps(last_steps: list[Any] = _AS_FLOATS) -> Any:
+def photo_steps(last_steps: list[Any] = AS_FLOATS) -> Any:
     steps = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip(), *last_steps]
     return transforms.Compose(steps)
 
 
-def photo_files(root: Path, last_steps: list[Any] = _AS_FLOATS) -> Any:
+def photo_files(root: Path, last_steps: list[Any] = AS_FLOATS) -> Any:
     folder = datasets.ImageFolder(root, photo_steps(last_steps))
     return torch.utils.data.ConcatDataset([folder] * 20)  # so that no epoch ends while it is timed
 
@@ -91,9 +91,10 @@ def dali_small(padded: np.ndarray) -> Iterator[Any]:
     return _dali(graph)
 
 
-def dali_photos(root: Path) -> Iterator[Any]:
+def dali_photos(root: Path, trivial: bool = False) -> Iterator[Any]:
     """Its own reader, and a decoder that decodes only the crop."""
     from nvidia.dali import fn, types
+    from nvidia.dali.auto_aug.trivial_augment import trivial_augment_wide
 
     def graph() -> Any:
         files, _ = fn.readers.file(file_root=str(root), shuffle_after_epoch=True)
@@ -101,16 +102,18 @@ def dali_photos(root: Path) -> Iterator[Any]:
             files, random_area=[0.08, 1.0], random_aspect_ratio=[3 / 4, 4 / 3]
         )
         images = fn.resize(images, size=[224, 224], interp_type=types.INTERP_TRIANGULAR)
+        if trivial:
+            images = trivial_augment_wide(images, interp_type=types.INTERP_NN)
         return fn.crop_mirror_normalize(images, mirror=fn.random.coin_flip(), **_IN_GREY_LEVELS)
 
-    return _dali(graph)
+    return _dali(graph, conditionals=trivial)
 
 
-def _dali(graph: Any) -> Iterator[Any]:
-    from nvidia.dali import Pipeline
+def _dali(graph: Any, conditionals: bool = False) -> Iterator[Any]:
+    from nvidia.dali import pipeline_def
 
-    with (pipeline := Pipeline(BATCH, CORES, None, exec_dynamic=True)):
-        pipeline.set_outputs(graph())
+    options = {"batch_size": BATCH, "num_threads": CORES, "device_id": None, "exec_dynamic": True}
+    pipeline = pipeline_def(graph, enable_conditionals=conditionals, **options)()
     pipeline.build()
     while True:
         yield torch.from_dlpack(pipeline.run()[0].as_tensor())

@@ -4,6 +4,7 @@ import argparse
 import warnings
 from pathlib import Path
 
+import in_train
 import large
 import loading
 import remote
@@ -16,6 +17,7 @@ from measuring import plot
 BENCHMARKS = {
     "small": loading.small_images,
     "photos": loading.photos,
+    "train": in_train.photos,
     "workers": loading.workers,
     "epochs": loading.epoch_starts,
     "step": stepping.one_layer,

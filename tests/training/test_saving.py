@@ -1,12 +1,17 @@
 """Saves in the background."""
 
+import json
+import os
 import time
 from pathlib import Path
 
+import pytest
 import torch
 
+from evenstep.training.checkpoints import read_checkpoint
 from support.runs import assert_same_run, checkpoint, summary
-from toys.own import Events, Stoppable, mlp, node, own
+from toys.own import Events, StopAt, Stoppable, mlp, node, own
+from toys.ranks import own_on_ranks
 
 RUN = "hydra.run.dir=run"
 OFTEN = ("schedule.checkpoint_every=2batches", "checkpoint.keep=9")
@@ -58,3 +63,26 @@ def test_a_step_that_is_both_best_and_last_is_written_once(cli):
     cli("train", *own(mlp, Scored), RUN)
     assert summary("run")["best"]["step"] == 8
     assert Path("run/checkpoints/best.pt").samefile("run/checkpoints/last.pt")
+
+
+class Elsewhere(Stoppable):
+    """On rank 1 it hides the checkpoints, as a node with a disk of its own would."""
+
+    def __init__(self):
+        from evenstep.training import restoring
+
+        if os.environ.get("RANK") == "1":
+            restoring.read_checkpoint = lambda path, verify: read_checkpoint(path / "absent")
+
+
+def wide():
+    return torch.nn.Sequential(torch.nn.Linear(4, 700), torch.nn.Tanh(), torch.nn.Linear(700, 3))
+
+
+@pytest.mark.slow
+def test_a_rank_that_cannot_see_the_folder_gets_the_checkpoint_from_rank_0(cli):
+    top = {"callbacks": {"stop": node(StopAt, step=3)}}
+    overrides = own(wide, Elsewhere, top=top)
+    own_on_ranks(2, dict.fromkeys(("whole", "broken", "broken+"), overrides))
+    assert len(json.loads(Path("broken/run.json").read_text())["sittings"]) == 2
+    assert_same_run("broken", "whole")

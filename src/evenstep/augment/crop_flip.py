@@ -45,11 +45,13 @@ class Normalize(Augment):
         images = input_of(batch)
         if images.ndim != 4:  # gathered from arrays, so `record` has not seen them
             images = torch.stack([image_tensor(image) for image in images])
-        images = images.float().mul_(1 / 255) if images.dtype == torch.uint8 else images.float()
+        is_own = images.dtype == torch.uint8  # the floats are then a copy, to change in place
+        images = images.float().mul_(1 / 255) if is_own else images.float()
         if place.training:
             images = self._distort_where_active(images, place)
         mean, std = self.mean_and_std(images.shape[1], images.device)
-        return with_input(batch, (images - mean).mul_(1 / std))
+        in_place = is_own and type(self).distort is Normalize.distort
+        return with_input(batch, (images.sub_(mean) if in_place else images - mean).mul_(1 / std))
 
     def denormalize(self, images: torch.Tensor) -> torch.Tensor:
         mean, std = self.mean_and_std(images.shape[1], images.device)

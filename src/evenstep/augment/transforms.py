@@ -21,6 +21,7 @@ from evenstep.clock.plan import Plan
 from evenstep.containers import map_leaves
 from evenstep.errors import UserError
 from evenstep.sources.images import image_tensor, input_of, with_input
+from evenstep.sources.jpeg import Undecoded
 
 _GEOMETRIC = (
     "Flip|Crop|Resize|Pad|Rotation|Affine|Perspective|Elastic|Aug|Compose|Apply|Choice|Order"
@@ -99,9 +100,12 @@ class Transforms(Normalize):
             )
 
     def record(self, item: Any, place: Place) -> Any:
-        image = image_tensor(input_of(item))
         listed = self.train if is_on(self.transforms_when, place) else self.val
         steps = [s.at(place.positions.start) if isinstance(s, Ramp) else s for s in listed]
+        if isinstance(jpeg := input_of(item), Undecoded):
+            image, steps = _decoded(jpeg, steps)
+        else:
+            image = image_tensor(input_of(item))
         for name, each in beside_image(item):
             if name.endswith("['boxes']") and self.masks and steps and not is_tv_tensor(each):
                 raise UserError(
@@ -163,6 +167,18 @@ class Transforms(Normalize):
 
     def denormalize(self, images: torch.Tensor) -> torch.Tensor:
         return images if self.normalizes_itself else super().denormalize(images)
+
+
+def _decoded(jpeg: Undecoded, steps: list[Any]) -> tuple[torch.Tensor, list[Any]]:
+    """The image, and the steps that are left. A first random crop says which rows to decode."""
+    from torchvision.transforms import v2
+
+    if not steps or type(crop := steps[0]) is not v2.RandomResizedCrop:
+        return jpeg.top(jpeg.size[0]).contiguous(), steps
+    window = crop.make_params([torch.empty(3, *jpeg.size, dtype=torch.uint8)])
+    top = jpeg.top(window["top"] + window["height"])
+    # Channels-last resizes faster, to the same pixels. Later steps get the layout they expect.
+    return crop.transform(top, window).contiguous(), steps[1:]
 
 
 def _is_v2(step: object) -> bool:

@@ -27,6 +27,11 @@ _READER_KEYS = (
 NEUTRAL: dict[str, Any] = {
     "keep_in_eval": [],
     "augment.*masks": True,
+    "augment.*policy": None,
+    "augment.*policy_ops": 2,
+    "augment.*policy_magnitude": 9,
+    "augment.*policy_interpolation": "nearest",
+    "augment.*erasing": 0.0,
     "launch.stall_limit": None,
     "resolvers": {},
     "batch_ramp": None,

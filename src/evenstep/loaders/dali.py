@@ -14,12 +14,12 @@ from evenstep.augment import CropFlip, Normalize, ResizedCrop
 from evenstep.errors import UserError, missing_extra
 from evenstep.loaders.base import Loaded, Loader
 from evenstep.loaders.feed import Feed, check_counts
-from evenstep.loaders.jpeg import plain_jpeg_size
 from evenstep.loaders.threads import default_threads
 from evenstep.samplers.stream import MicroBatch
 from evenstep.sources.arrays import ArrayDataset, as_tensor, widened
 from evenstep.sources.decoding import decode
 from evenstep.sources.image_files import ImageFiles
+from evenstep.sources.jpeg import plain_jpeg_size
 
 
 class _Source:
@@ -58,6 +58,8 @@ class Dali(Loader):
                 "loader=dali takes the built-in image datasets, with augment=imagenet, crop_flip "
                 "or normalize, or mixup on top of one.\nUse loader=workers."
             )
+        if any(getattr(feed.image_augment, key, None) for key in ("policy", "erasing")):
+            raise UserError("loader=dali has no augment.policy or erasing.\nUse loader=threads.")
         workers = default_threads(local_ranks) if workers is None else workers
         check_counts(workers, prefetch)
         self.feed, self.workers, self.prefetch = feed, max(workers, 1), prefetch

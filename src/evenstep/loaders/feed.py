@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import default_collate
 
 from evenstep.attributes import find_inside
-from evenstep.augment import Augment, Mix, Place
+from evenstep.augment import Augment, Mix, Place, Transforms
 from evenstep.errors import UserError, require_at_least, require_at_most
 from evenstep.loaders.base import Loaded
 from evenstep.loaders.upload import upload
@@ -124,7 +124,7 @@ class Feed:
 
     def read(self, micro_batch: MicroBatch, get: Callable[[int], Any] | None = None) -> Any:
         """Reads and augments the records one by one, and collates them on the CPU."""
-        get, augment = get or self.item, self.augment
+        get, augment = get or self.item_to_augment, self.augment
         purpose = "record" if self.training else "validation record"
         items = []
         for position, record in zip(
@@ -147,6 +147,14 @@ class Feed:
         if self.augment.scales_images and self.is_plain(ArrayDataset, ImageFiles):
             return self._unscaled
         return self.dataset.__getitem__
+
+    @cached_property
+    def item_to_augment(self) -> Callable[[int], Any]:
+        """As `item`, but a list of transforms gets a JPEG to decode only as far as it needs."""
+        if type(self.image_augment) is Transforms and self.is_plain(ImageFiles):
+            if type(self.source).unscaled is ImageFiles.unscaled:
+                return self._undecoded
+        return self.item
 
     @property
     def image_augment(self) -> Augment:
@@ -175,6 +183,9 @@ class Feed:
 
     def _unscaled(self, record: int) -> Any:
         return self.source.unscaled(int(self.in_source(record)))  # type: ignore[arg-type]
+
+    def _undecoded(self, record: int) -> Any:
+        return self.source.undecoded(int(self.in_source(record)))  # type: ignore[arg-type]
 
     def _collated(self, items: list[Any]) -> Any:
         if self.collate is not None:

@@ -16,11 +16,12 @@ from evenstep.loaders.base import Loaded, Loader
 from evenstep.loaders.buffers import Buffers
 from evenstep.loaders.decoded_cache import DecodedCache
 from evenstep.loaders.feed import Feed, check_counts, usable_cores
-from evenstep.loaders.jpeg import decode_top, plain_jpeg_size
 from evenstep.samplers.stream import MicroBatch
 from evenstep.sources.arrays import ArrayDataset
 from evenstep.sources.decoding import decode
 from evenstep.sources.image_files import ImageFiles
+from evenstep.sources.jpeg import decode_top, plain_jpeg_size
+from evenstep.thread_pools import pool_for_torch
 
 _MAX_THREADS = 16  # more would only queue for the GIL
 _RECORDS_PER_TASK = 4
@@ -96,7 +97,7 @@ class Threads(Loader):
         self.prepare()
         if self._cache is None:
             micro_batches = self.feed.reading_ahead(micro_batches)
-        pool = ThreadPoolExecutor(self.workers, "evenstep-loader")
+        pool = pool_for_torch(self.workers, "evenstep-loader")
         pending: deque[_Pending] = deque()
         try:
             for micro_batch in micro_batches:
@@ -165,15 +166,21 @@ class Threads(Loader):
                 int(records[slot]), lambda h, w: augment.window(h, w, place), size
             )
             pixels = resized(torch.from_numpy(crop).permute(2, 0, 1), size).numpy()
+            if augment.has_policy_at(place):
+                pixels, flipped = augment.with_policy(pixels, flipped, place), False
             if on_cpu:
                 moves = _MOVES[int(flipped)]
                 gather(pixels[None], _FIRST, moves, augment.scaling(3), out[slot : slot + 1])
             else:
                 out[slot] = pixels[:, :, ::-1] if flipped else pixels
 
-        batch = [images, torch.from_numpy(feed.source.targets[records])]
-        tasks = self._submit(micro_batch, pool, load)
-        return tasks, lambda: feed.deliver(batch, micro_batch, augmented=on_cpu)
+        def finish() -> Loaded:
+            if on_cpu:
+                augment.erase(images, feed.place(positions, micro_batch.batch_start))
+            batch = [images, torch.from_numpy(feed.source.targets[records])]
+            return feed.deliver(batch, micro_batch, augmented=on_cpu)
+
+        return self._submit(micro_batch, pool, load), finish
 
     def _crop(
         self, record: int, choose: Callable[[int, int], Window], size: int

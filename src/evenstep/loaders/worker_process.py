@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import sys
 import threading
 import traceback
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from evenstep.errors import UserError
 from evenstep.loaders.feed import RecordError, is_out_of_shared_memory
 from evenstep.signals import STOP_SIGNALS, when_orphaned
+from evenstep.thread_pools import limit_blas
 
 DEAD_WORKER = re.compile(r"DataLoader worker \(pid(?:\(s\))? (\d+)")
 SHARED_MEMORY_ADVICE = (
@@ -57,6 +59,13 @@ def _identity(value: Any) -> Any:
 
 
 def _init_worker(_worker: int) -> None:
+    limit_blas(1)  # as the DataLoader has done for torch
+    if opencv := sys.modules.get("cv2"):
+        opencv.setNumThreads(0)
+    _follow_parent()
+
+
+def _follow_parent() -> None:
     """Ignores stop signals that do not come from the parent rank.
 
     torchrun and Slurm signal every process, but a rank needs its workers until it has saved.

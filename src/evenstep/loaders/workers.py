@@ -11,6 +11,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from evenstep.attributes import find_inside
+from evenstep.augment import Transforms
+from evenstep.augment.fast_choice import as_resized_crop
 from evenstep.containers import map_leaves, map_tensors
 from evenstep.errors import UserError
 from evenstep.loaders.base import Loaded, Loader
@@ -23,6 +25,7 @@ from evenstep.loaders.feed import (
 )
 from evenstep.loaders.worker_process import DEAD_WORKER, SHARED_MEMORY_ADVICE, Failure, data_loader
 from evenstep.samplers.stream import MicroBatch
+from evenstep.sources.image_files import ImageFiles
 
 
 def _is_open_file(value: object) -> bool:
@@ -59,6 +62,13 @@ class Workers(Loader):
             yield self.feed.deliver(batch.content, self._requests.pending.popleft())
 
     def notes(self) -> list[str]:
+        augment, notes = self.feed.image_augment, self._shared_handles()
+        if type(augment) is Transforms and self.feed.is_plain(ImageFiles):
+            if self.feed.collate is None and (keys := as_resized_crop(augment.train)):
+                notes.append(f"These transforms load faster, with other draws, as: {keys}")
+        return notes
+
+    def _shared_handles(self) -> list[str]:
         if not self.workers or not (handles := find_inside(self.feed.dataset, _is_open_file)):
             return []
         return [
@@ -75,7 +85,7 @@ class Workers(Loader):
 
     def explain(self, error: BaseException) -> UserError | None:
         """torch reports a dead worker from a signal handler, in whatever code is running."""
-        if isinstance(error, RecordError) and (notes := self.notes()):
+        if isinstance(error, RecordError) and (notes := self._shared_handles()):
             return UserError(f"{error}\n{notes[0]}")
         if not (found := DEAD_WORKER.match(str(error))):
             return None
@@ -149,7 +159,7 @@ class _Reader(Dataset[Any]):
 
         def item(record: int) -> Any:
             self.progress[slot + 1] = record
-            return self.feed.item(record)
+            return self.feed.item_to_augment(record)
 
         try:
             self.feed.read_ahead(micro_batch)

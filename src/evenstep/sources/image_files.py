@@ -16,6 +16,7 @@ from evenstep.sources.arrays import unit_range
 from evenstep.sources.decoding import Unreadable, decode, unreadable
 from evenstep.sources.images import image_tensor
 from evenstep.sources.index import Index, Texts, cached, stamps
+from evenstep.sources.jpeg import Undecoded, plain_jpeg_size
 from evenstep.sources.remote import Piece, RemoteReader
 from evenstep.stores import check_url, is_url
 
@@ -87,9 +88,18 @@ class ImageFiles(Dataset[tuple[torch.Tensor, Target]]):
     def unscaled(self, record: int) -> tuple[torch.Tensor, Target]:
         """The item with its image still uint8, for an augmentation that scales it itself."""
         image = decode(self.encoded(record), self.name_of(record))
+        return image_tensor(image), self._target(record)
+
+    def undecoded(self, record: int) -> tuple[Undecoded | torch.Tensor, Target]:
+        """As `unscaled`, but a plain JPEG is left for the augmentation to decode."""
+        content, name = self.encoded(record), self.name_of(record)
+        size = plain_jpeg_size(content)
+        image = Undecoded(content, name, size) if size else image_tensor(decode(content, name))
+        return image, self._target(record)
+
+    def _target(self, record: int) -> Target:
         target = self.targets[record]
-        is_class = self.targets.dtype.kind != "f"
-        return image_tensor(image), int(target) if is_class else torch.tensor(target)
+        return int(target) if self.targets.dtype.kind != "f" else torch.tensor(target)
 
     def name_of(self, record: int) -> str:
         return os.path.join(self.root, self.names[self.rows[record]])  # noqa: PTH118 (faster)

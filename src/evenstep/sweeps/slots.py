@@ -20,6 +20,7 @@ from evenstep.launch.launcher import run_job
 from evenstep.launch.rank import stop_when_orphaned
 from evenstep.loaders.feed import usable_cores
 from evenstep.signals import STOP_SIGNALS, handling, quit_now, unless_nohup
+from evenstep.thread_pools import limit_blas
 from evenstep.tracking.output import teeing
 from evenstep.tracking.run_folder import RunFolder
 
@@ -174,6 +175,7 @@ def _job_process(job: Job, variables: dict[str, str], results: Connection) -> No
     stop_when_orphaned(lambda: not sweep.is_alive())
     if job.side_by_side:
         torch.set_num_threads(usable_cores())
+        limit_blas(usable_cores())
     with teeing():
         outcome = run_job(job)
     with suppress(OSError):

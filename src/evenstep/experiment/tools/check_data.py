@@ -3,7 +3,6 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +20,7 @@ from evenstep.sources.images import input_of
 from evenstep.sources.labels import classes_of, targets_of
 from evenstep.sources.parts import name_of
 from evenstep.sources.splits import is_iterable, length_of, unwrapped
+from evenstep.thread_pools import pool_for_torch
 
 _MAX_ITERABLE_RECORDS = 1_000_000  # it may be endless
 
@@ -85,7 +85,7 @@ def _indexed(dataset: Any) -> Iterator[str | Exception]:
     if not isinstance(unwrapped(dataset)[0], ImageFiles):  # other datasets may not be thread-safe
         yield from map(read, range(len(dataset)))
         return
-    with ThreadPoolExecutor(usable_cores()) as pool:
+    with pool_for_torch(usable_cores()) as pool:
         for start in range(0, len(dataset), 256):
             yield from pool.map(read, range(start, min(start + 256, len(dataset))))
 
