@@ -1,6 +1,8 @@
 # `make train ARGS="schedule=by_batches"` passes overrides on.
 # `make test EXTRAS=all` installs every optional package, so that no test is skipped.
-PYTHON ?= python3
+FITS := import sys, venv; sys.exit(not (3, 10) <= sys.version_info < (3, 14))
+PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11 python3.10 python; do \
+	$$p -c '$(FITS)' 2>/dev/null && echo $$p && break; done)
 VENV ?= .venv
 EXTRAS ?= dev
 BIN := $(VENV)/bin
@@ -47,5 +49,5 @@ $(VENV)/.installed-%: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; (3, 10) <= sys.version_info < (3, 14) or sys.exit("evenstep needs Python 3.10 to 3.13. Name one: make PYTHON=python3.12")'
+	@$(or $(PYTHON),false) -c '$(FITS)' || { echo "evenstep needs Python 3.10 to 3.13. Name one: make PYTHON=/path/to/python"; exit 1; }
 	$(PYTHON) -m venv $(VENV)

@@ -32,7 +32,8 @@ BENCHMARKS = {
     "samplers": scaling.samplers,
     "memory": scaling.memory,
     "resume": scaling.resume,
-    "sweep": scaling.sweep,
+    "starts": scaling.starts,
+    "pruning": scaling.pruning,
     "profile": verdicts.profile,
     "accuracy": verdicts.accuracy,
 }

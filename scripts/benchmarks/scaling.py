@@ -1,5 +1,6 @@
 """What must not grow with the dataset, the step or the number of jobs."""
 
+import json
 import statistics
 import subprocess
 import sys
@@ -106,17 +107,46 @@ def resume(rounds: int) -> None:
     compare("From `resume` to a first step saved, torch imported (ms)", timed, "step 10", rounds)
 
 
-def sweep(rounds: int) -> None:
-    def seconds(jobs: int) -> float:
-        with tempfile.TemporaryDirectory() as folder:
-            own = f"seed=range({jobs})", "schedule.length=1batch", f"hydra.sweep.dir={folder}"
-            train = [sys.executable, "-m", "evenstep", "train", "--multirun", "launch.slots=1"]
-            start = time.perf_counter()
-            subprocess.run([*train, *_ONE_STEP, *own], stdout=subprocess.DEVNULL, check=True)
-            return time.perf_counter() - start
+def _until(sign: str, *arguments: str) -> float:
+    """Seconds until a Python command prints this."""
+    with tempfile.TemporaryDirectory() as folder:
+        start, command = time.perf_counter(), [sys.executable, "-u", *arguments]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=folder) as process:
+            next(line for line in process.stdout if sign in line)
+            took = time.perf_counter() - start
+            process.terminate()
+            process.communicate()
+    return took
 
-    each = [(seconds(14) - seconds(2)) / 12 for _ in range(min(rounds, 3))]
-    print(
-        "\nOne more one-step job in a sweep, composed, checked, run and reported: "
-        f"{statistics.median(each):.2f} s ({min(each):.2f} to {max(each):.2f})"
-    )
+
+def starts(rounds: int) -> None:
+    train = "-m", "evenstep", "train", "schedule.log_every=1batch"
+    bare = "import torch; torch.optim.SGD([torch.nn.Parameter(torch.ones(1))]); print('made')"
+    grid = *train, "--multirun", "optimizer.lr=0.01,0.1"
+    large = "optimizer.momentum=0.5,0.7,0.8,0.9", "seed=range(25)"
+    runs = {"train": lambda: _until("step 1/", *train), "torch": lambda: _until("made", "-c", bare)}
+    sweeps = {
+        "200 jobs": lambda: _until("started", *grid, *large),
+        "2 jobs": lambda: _until("started", *grid),
+    }
+    compare("Seconds to the first step", runs, "torch", rounds)
+    compare("Seconds to a sweep's first job", sweeps, "2 jobs", rounds)
+
+
+def pruning(rounds: int) -> None:
+    rows = []
+    for seed in range(min(rounds, 3)):
+        row: list[object] = [seed]
+        for pruner in ("null", "successive_halving"):
+            with tempfile.TemporaryDirectory() as folder:
+                search = "search=optuna", f"search.seed={seed}", f"search.pruner={pruner}"
+                own = f"seed={seed}", "model.width=8", "launch.slots=2", f"hydra.sweep.dir={folder}"
+                command("train", "--multirun", *search, *own, "search.trials=16")
+                runs = [json.loads(p.read_text()) for p in Path(folder).glob("*/summary.json")]
+            finished = (
+                each["best"]["val/accuracy"] for each in runs if each["status"] == "finished"
+            )
+            row += [max(finished), sum(each["step"] for each in runs)]
+        rows.append(row)
+    headings = ["seed", "full: best", "steps", "pruned: best", "steps"]
+    print(f"\nA search of 16 trials on the sample\n{aligned(headings, rows)}")

@@ -14,7 +14,7 @@ from evenstep.errors import missing_extra
 from evenstep.training import from_mean
 
 from evenstep_lab.datasets import FASHION_CLASSES
-from evenstep_lab.segmentation import COLOURS, SIDE, Scenes, block
+from evenstep_lab.scenes import COLOURS, SIDE, Scenes, block
 
 
 class BoxScenes(Scenes):

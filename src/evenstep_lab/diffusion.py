@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.functional import silu
 
-from evenstep_lab.gan import frechet_distance, simple_features
+from evenstep_lab.frechet import frechet_distance, simple_features
 
 TIME_FEATURES = 16
 

@@ -4,7 +4,6 @@ import json
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -108,7 +107,7 @@ def experiments():
 
 
 def assert_close(run, reference, tolerance=1e-5):
-    assert summary(run)["status"] == "finished", summary(run)
+    assert summary(run)["status"] == "finished", summary(run).get("error")
     for part in ("model", "ema", "step"):
         ours, theirs = checkpoint(run)[part], checkpoint(reference)[part]
         torch.testing.assert_close(
@@ -176,10 +175,10 @@ def test_the_other_commands_read_sharded_checkpoints_and_a_save_needs_all_its_sh
     (model := Deep()).load_state_dict(weights("whole", "best"))
     inputs, labels = whole(Blobs(11))
     loss = functional.cross_entropy(model(inputs), labels).item()
-    np.save("inputs.npy", inputs.numpy())
+    put("inputs.yaml", json.dumps(node(Blobs, size=11)))
     for run in ("whole", "apart"):
         assert json.loads(cli("eval", run, "--json").out)["val/loss"] == pytest.approx(loss)
-        cli("predict", run, "inputs.npy", f"--out={run}.csv")
+        cli("predict", run, "inputs.yaml", f"--out={run}.csv")
         cli("export", run, f"--out={run}.safetensors")
         cli("fork", run, "schedule.length=12batches", f"hydra.run.dir={run}_fork")
     for suffix in (".csv", ".safetensors"):
@@ -217,6 +216,7 @@ def test_lora_on_a_transformer_is_one_ranks(cli):
     ]
     lora += ["schedule.length=20batches", "+optimizer.eps=1e-3", "parallel=fsdp"]
     lora += ["parallel.blocks=LlamaDecoderLayer", "parallel.activation_checkpointing=true"]
+    lora += ["model.lora.target_modules=[q_proj]", "model.lora.fan_in_fan_out=false"]
     own_on_ranks(2, {"two": lora})
     cli("train", *lora, "hydra.run.dir=one")
     assert_close("two", "one")

@@ -11,7 +11,10 @@ import yaml
 
 from evenstep.config.compose import compose_dry
 from evenstep.config.request import read_request
+from evenstep.config.sweep_syntax import jobs_to_check
+from evenstep.experiment.pruning import study_storage
 from evenstep.sweeps import slots as module
+from evenstep.tracking.run_folder import RunFolder
 from support.files import put
 from support.runs import assert_same_run, contents, read_json, summary
 from toys.running import EVENSTEP, HERE, TOY, Process, tell_own_gpus
@@ -154,3 +157,35 @@ def test_submitit_runs_the_same_jobs(cli):
     assert len(jobs("there")) == 2 and Path("there/.submitit").is_dir()
     for name, job in jobs("there").items():
         assert_same_run(job, jobs("here")[name])
+
+
+def test_a_large_grid_checks_each_choice_and_the_ends_of_each_range(refused):
+    request = read_request(["-m", "a=1,2,3", "b=range(100)", "sampler=glob(s*)", "c=x"])
+    samples, count = jobs_to_check(request)
+    assert (len(samples), count) == (3, 600)
+    expected = "a=1 a=2 a=3 b=0 b=99 sampler=sequential sampler=shuffle c=x"
+    assert {each for sample in samples for each in sample.overrides} == {*expected.split()}
+    big = "train", "-m", *TOY, "seed=range(50)", "hydra.sweep.dir=sweep"
+    assert "No job was started" in refused(*big, "precision=fp32,bf16,fp8")
+    assert not list(Path().glob("sweep/*/run.json"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_pruned_trial_is_done_and_a_resume_gives_it_the_bits_of_a_whole_run(cli, ranks):
+    optuna = pytest.importorskip("optuna")
+    base = *TOY, f"launch.nproc={ranks}", "schedule.validate_every=2batches", "best.metric=val/loss"
+    search = "train", "-m", *base, "search=optuna", "hydra.sweep.dir=sweep", "search.trials=3"
+    search += "search.pruner=successive_halving", "optimizer.lr=tag(log,interval(1e-5,0.1))"
+    cli(*search)
+    pruned = [job for job in jobs() if summary(job)["status"] == "pruned"]
+    study = optuna.load_study(study_name=None, storage=study_storage(Path("sweep")))
+    assert [each.state.name for each in study.trials].count("PRUNED") == len(pruned) > 0
+    before = summary(pruned[0])
+    cli(*search)
+    assert summary(pruned[0]) == before
+    cli("resume", pruned[0])
+    rate = RunFolder(Path(pruned[0])).read_config()["optimizer"]["lr"]
+    cli("train", *base, f"optimizer.lr={rate}", "hydra.run.dir=whole")
+    assert before["step"] < summary("whole")["step"]
+    assert_same_run(pruned[0], "whole")

@@ -122,6 +122,21 @@ def test_the_lightning_module_resumes_to_the_bit(monkeypatch):
     torch.testing.assert_close(resumed["state_dict"], whole["state_dict"], rtol=0, atol=0)
 
 
+def test_a_commands_help_has_its_flags_and_no_catalogue(cli):
+    printed = run(sys.executable, "-m", "evenstep", "fork", "--help")
+    assert "--weights-only" in printed and "fashion_sample" not in printed
+    assert "fashion_sample" in cli("--help").out
+
+
+def test_make_passes_over_a_python_that_does_not_fit():
+    put("bin/python3", "#!/bin/sh\nexit 1\n")
+    Path("bin/python3").chmod(0o755)
+    Path("bin/python3.12").symlink_to(sys.executable)
+    make = shutil.which("make"), "-nf", ROOT / "Makefile", ".venv/bin/python"
+    printed = run("env", "-u", "MAKEFLAGS", "-u", "PYTHON", f"PATH={Path('bin').absolute()}", *make)
+    assert "python3.12 -m venv" in printed
+
+
 def test_help_and_completion_import_no_torch():
     code = "import sys, evenstep.commands.main as m; m.main(['--help']); print([*sys.modules])"
     assert "'torch'" not in run(sys.executable, "-c", code)

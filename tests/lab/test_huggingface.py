@@ -11,7 +11,7 @@ import torch
 import evenstep
 from evenstep.sources import tokens
 from support.files import put
-from support.runs import assert_same_run, checkpoint, column, summary
+from support.runs import assert_same_run, checkpoint, column, recipe, summary
 from support.texts import word_tokenizer
 
 from evenstep_lab.huggingface import CausalLM, transformers_model
@@ -119,7 +119,7 @@ class StopOnce:
 def test_lora_saves_only_what_it_trains_resumes_and_exports(cli, refused):
     overrides = (
         *pretrained("gpt2"),
-        "experiment=lora",
+        recipe("lora"),
         "dataset=tokens",
         "dataset.context=16",
         *RUN,
@@ -158,7 +158,7 @@ def test_lora_saves_only_what_it_trains_resumes_and_exports(cli, refused):
 def test_the_classification_recipe_learns_and_exports_its_classes(cli):
     overrides = (
         *pretrained("distilbert", "classification"),
-        "experiment=text_classification",
+        recipe("text_classification"),
         *RUN,
     )
     cli("train", *overrides, "optimizer.lr=0.01", "schedule.length=10epochs", "hydra.run.dir=run")
@@ -169,7 +169,7 @@ def test_the_classification_recipe_learns_and_exports_its_classes(cli):
 
 def test_the_gpt_recipe_scores_each_source(cli):
     small = ("model.config.hidden_size=16", "model.config.num_hidden_layers=1", "task.new_tokens=2")
-    cli("train", "experiment=gpt", *small, "debug=smoke", *RUN, "hydra.run.dir=run")
+    cli("train", recipe("gpt"), *small, "debug=smoke", *RUN, "hydra.run.dir=run")
     last = summary("run")["last"]
     assert (
         last["tokens"] == 4 * 8 * 64

@@ -11,7 +11,7 @@ import torch
 from evenstep import UserError
 from evenstep.augment import Place
 from support.files import cifar, class_folders, put
-from support.runs import column, summary
+from support.runs import column, recipe, summary
 
 from evenstep_lab import datasets
 from evenstep_lab.augment import Cutout
@@ -91,7 +91,7 @@ def test_the_language_model_cannot_see_ahead():
 
 
 def test_the_language_model_recipe_learns(cli):
-    cli("train", "experiment=char_lm", *SMOKE, "schedule.length=40batches")
+    cli("train", recipe("char_lm"), *SMOKE, "schedule.length=40batches")
     assert summary("run")["last"]["val/bits_per_token"] < 5.5  # guessing takes 8
 
 
@@ -103,6 +103,8 @@ def test_the_language_model_recipe_learns(cli):
         "experiment=fashion_mnist dataset.root={sample}",
         "experiment=cifar10 batch_size=8",
         "experiment=imagenet dataset.root=photos {tiny} micro_batch_size=2 precision=fp32",
+        "experiment=imagenet_trivial dataset.root=photos batch_size=4 micro_batch_size=2 "
+        "precision=fp32 augment.base.size=32 augment.base.start_size=16 lr.warmup=null",
         "experiment=finetune dataset.root=photos {tiny} model.pretrained=false",
         *(
             f"augment={name}"
@@ -113,6 +115,8 @@ def test_the_language_model_recipe_learns(cli):
     ],
 )
 def test_each_recipe_and_choice_takes_its_steps(cli, overrides):
+    if overrides.startswith("experiment="):
+        recipe(overrides.split()[0].partition("=")[2])
     if "finetune" in overrides:
         pytest.importorskip("timm")
     cifar("data")

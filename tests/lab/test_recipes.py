@@ -10,10 +10,11 @@ import torch
 from torch.nn.functional import normalize, softplus
 
 import evenstep
+from support import runs
 from support.runs import assert_same_run, checkpoint, column, rows, weights
 
-from evenstep_lab.gan import frechet_distance
-from evenstep_lab.segmentation import Scenes, Segmentation
+from evenstep_lab.frechet import frechet_distance
+from evenstep_lab.scenes import Scenes
 
 STEPS = 6
 SHORT = (
@@ -34,8 +35,6 @@ import signal
 
 import torch
 
-from evenstep_lab.gan import Adversarial
-
 
 class Watch:
     def after_step(self, context):
@@ -44,11 +43,6 @@ class Watch:
 
     def on_end(self, context):
         torch.save(dict(context.model.named_parameters()), context.folder / f"{context.rank}.pt")
-
-
-class NoiseFromImages(Adversarial):
-    def noise(self, model, images):
-        return images.flatten(1)[:, 400 : 400 + model.latent]
 """
 
 
@@ -64,7 +58,7 @@ def short(recipe, *more):
         pytest.importorskip("torchmetrics")
         pytest.importorskip("pycocotools")
     watch = "+callbacks.watch._target_=recipe_helpers.Watch"
-    return [f"experiment={recipe}", *SHORT, *RECIPES[recipe], watch, *more]
+    return [runs.recipe(recipe), *SHORT, *RECIPES[recipe], watch, *more]
 
 
 def on_two_ranks(*arguments, status=0):
@@ -138,8 +132,11 @@ def descend(optimizer, loss):
     return loss.item()
 
 
-def test_the_gan_equals_a_plain_loop(cli):
-    overrides = short("gan", "task._target_=recipe_helpers.NoiseFromImages", "lr=constant")
+def test_the_gan_equals_a_plain_loop(cli, monkeypatch):
+    overrides = short("gan", "lr=constant")
+    monkeypatch.setattr(
+        "evenstep_lab.gan.Adversarial.noise", lambda _, model, images: images.flatten(1)[:, 400:432]
+    )
     cli("train", *overrides, "hydra.run.dir=run")
     built = evenstep.build(*overrides)
     model, critic_losses, generator_losses = built.model.train(), [], []
@@ -208,6 +205,9 @@ def test_boxes_move_with_their_images():
 
 
 def test_miou_averages_the_classes_that_occur():
+    runs.recipe("segmentation")
+    from evenstep_lab.segmentation import Segmentation
+
     confusion = torch.tensor([[6, 2, 0], [1, 3, 0], [0, 0, 0]])
     expected = {"miou": (6 / 9 + 3 / 6) / 2, "pixel_accuracy": 9 / 12}
     assert Segmentation().metrics({"confusion": confusion}) == pytest.approx(expected)

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pytest
 import torch
 
 ROOT = Path(__file__).parents[2]
@@ -55,3 +56,10 @@ def assert_same_run(run, reference):
 def contents(folder):
     files = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock")
     return {path: path.read_bytes() for path in files}
+
+
+def recipe(name):
+    """Its override. The test is skipped in a project that has deleted the recipe."""
+    if not (ROOT / f"conf/experiment/{name}.yaml").exists():
+        pytest.skip(f"this project has no recipe {name}")
+    return f"experiment={name}"

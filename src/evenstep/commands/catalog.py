@@ -15,6 +15,7 @@ from evenstep.commands import (
     resume,
     show,
     train,
+    upgrade,
 )
 
 COMMANDS = {
@@ -32,4 +33,5 @@ COMMANDS = {
     "report": report.COMMAND,
     "import": import_config.COMMAND,
     "new": new.COMMAND,
+    "upgrade": upgrade.COMMAND,
 }

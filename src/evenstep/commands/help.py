@@ -6,20 +6,18 @@ from pathlib import Path
 from evenstep.commands.catalog import COMMANDS
 from evenstep.config.groups import conf_folder, description, groups
 
-_OVERRIDES = """\
+OVERRIDES = """\
 Overrides are Hydra's: group=choice, key=value, +new.key=value.
   --multirun        a job for each of a=1,2 b=x,y
   --cfg job         print every key and its value
   --config-dir DIR  more choices, which win over those here"""
 
 
-def overview(arguments: list[str], commands: bool = True) -> str:
-    lines = []
-    if commands:
-        lines += ["evenstep: the same config is the same experiment.", ""]
-        lines += [f"  {f'{name} {c.usage}':<33}{c.summary}" for name, c in COMMANDS.items()]
-        lines += [f"  {'completion bash|zsh':<33}Print the line that sets up Tab completion.", ""]
-    lines += [_OVERRIDES, ""]
+def overview(arguments: list[str]) -> str:
+    lines = ["evenstep: the same config is the same experiment.", ""]
+    lines += [f"  {f'{name} {c.usage}':<33}{c.summary}" for name, c in COMMANDS.items()]
+    lines += [f"  {'completion bash|zsh':<33}Print the line that sets up Tab completion.", ""]
+    lines += [OVERRIDES, ""]
     for group, choices in sorted(groups(config_folders(arguments)).items()):
         if group != "local":
             lines += [f"{group}=", *(f"  {n:<20}{description(p)}" for n, p in choices.items())]

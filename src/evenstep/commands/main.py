@@ -8,7 +8,7 @@ import sys
 
 from evenstep.commands.catalog import COMMANDS
 from evenstep.commands.completion import complete, completion_script
-from evenstep.commands.help import overview
+from evenstep.commands.help import OVERRIDES, overview
 from evenstep.errors import UserError, nearest
 from evenstep.launch.failures import report
 
@@ -72,6 +72,5 @@ def _parse(name: str, arguments: list[str]) -> tuple[argparse.Namespace, list[st
         parser.add_argument(flag, **settings)
     if not command.takes_overrides:
         return parser.parse_args(arguments), []
-    if {"-h", "--help"} & {*arguments}:
-        parser.epilog = overview(arguments, commands=False)
+    parser.epilog = f"{OVERRIDES}\n\n`evenstep --help` lists the groups and their choices."
     return parser.parse_known_args(arguments)

@@ -7,16 +7,25 @@ from evenstep.commands.command import Command
 
 
 def report(options: argparse.Namespace, _arguments: list[str]) -> int:
-    from evenstep.config.saved import defining_values
+    from evenstep.config.saved import saved_values
     from evenstep.reports.report import write_report
 
-    write_report(Path(options.folder).expanduser().resolve(), defining_values)
+    write_report(
+        Path(options.folder).expanduser().resolve(), saved_values, options.metric, options.mode
+    )
     return 0
 
 
 COMMAND = Command(
     report,
     "FOLDER",
-    "Compare the runs in a folder: a table, report.csv and report.html.",
-    {"folder": {"metavar": "FOLDER", "help": "a run, a sweep, or a folder of them"}},
+    "Compare the runs in a folder: tables, CSV files and report.html.",
+    {
+        "folder": {
+            "metavar": "FOLDER",
+            "help": "a run, a sweep, or a folder with runs anywhere in it",
+        },
+        "--metric": {"help": "such as val/loss (default: each run's best.metric)"},
+        "--mode": {"choices": ["min", "max"], "help": "default: the runs', or else by the name"},
+    },
 )

@@ -40,14 +40,19 @@ _NO_CALLBACKS = "hydra.callbacks='???'"  # OmegaConf's missing value
 
 def compose(request: Request) -> list[Job]:
     """The jobs, whose folders Hydra has made. It runs none."""
-    jobs: list[Job] = []
+    jobs: dict[str, Job] = {}
+    for_each_job(request, lambda job: jobs.update({job.folder: job}))
+    return list(jobs.values())
+
+
+def for_each_job(request: Request, take: Callable[[Job], Any]) -> None:
+    """Hands over each job as soon as it is composed."""
     errors: list[Exception] = []  # raised from here, as Hydra would print a line of its own first
     basic = request.plus(*_BASIC_LAUNCHER) if request.multirun else request
-    run_with_hydra(basic, jobs.append, errors.append)
+    run_with_hydra(basic, take, errors.append)
     if errors:
         with explained(request):
             raise errors[0]
-    return list({job.folder: job for job in jobs}.values())
 
 
 def compose_dry(request: Request) -> list[Job]:

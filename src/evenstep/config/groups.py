@@ -36,9 +36,9 @@ def description(choice: Path) -> str:
     return ""
 
 
-def config_files(folder: Path) -> Iterator[Path]:
+def config_files(folder: Path, levels: int = 3) -> Iterator[Path]:
     """Only as deep as groups go, since `--config-dir` may name a folder that holds much else."""
-    return (path for depth in ("", "*/", "*/*/") for path in folder.glob(f"{depth}*.yaml"))
+    return (path for depth in range(levels) for path in folder.glob("*/" * depth + "*.yaml"))
 
 
 def check_package_headers(folders: list[Path], choices: Mapping[str, object]) -> None:

@@ -34,6 +34,7 @@ NEUTRAL: dict[str, Any] = {
     "augment.*erasing": 0.0,
     "launch.stall_limit": None,
     "resolvers": {},
+    "search.pruner": None,
     "batch_ramp": None,
     "dataset.lanes": None,
     "sampler.stages": None,
@@ -165,6 +166,10 @@ def defining_values(config: Config, links: Mapping[str, str]) -> Config:
         and not is_under(key, FREE_AT_RESUME)
         and not _is_same_value(value, None)
     }
+
+
+def neutral_value(key: str) -> Any:
+    return NEUTRAL.get(_added(key) or "")
 
 
 def without(changes: Differences, keys: tuple[str, ...]) -> Differences:

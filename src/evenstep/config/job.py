@@ -19,7 +19,7 @@ from evenstep.tracking.run_folder import Status
 # A fact about the data, such as ${data:num_classes}. It stays unresolved until the data is open.
 FACT = re.compile(r"\$\{data:(\w+)\}")
 
-EXIT_STATUS = {"finished": 0, "failed": 1, "interrupted": 75}
+EXIT_STATUS = {"finished": 0, "failed": 1, "interrupted": 75, "pruned": 0}
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class Job:
     live: bool = True  # whether this job has the terminal to itself
     side_by_side: bool = False  # with other jobs, so that the engine prints only to `train.log`
     hydra: Config = field(default_factory=dict)  # Hydra's own node
+    trial: int | None = None  # its number in a search that may prune it
     predict: dict[str, Any] | None = None  # the options of `evenstep predict`, which trains nothing
 
     def metadata(self) -> dict[str, Any]:

@@ -16,8 +16,10 @@ from evenstep.config.groups import conf_folder, groups
 from evenstep.config.hydra_runtime import escaped
 from evenstep.config.job import Job
 from evenstep.config.request import Request, key_of, quoted
-from evenstep.config.trees import Config
+from evenstep.config.trees import Config, flatten
 from evenstep.errors import UserError
+from evenstep.names import is_under
+from evenstep.reports.columns import Values
 from evenstep.stores import is_url
 from evenstep.tracking.run_folder import RunFolder
 
@@ -93,8 +95,16 @@ class SavedRun:
         return identity.differences(self.config, job.config, self.metadata["links"], job.links)
 
 
-def defining_values(folder: RunFolder) -> Config:
-    return identity.defining_values(folder.read_config(), folder.read("run")["links"])
+def saved_values(folder: RunFolder) -> Values:
+    config, links = folder.read_config(), folder.read("run").get("links", {})
+    flat = {
+        key: identity.current_target(str(value)) if key.endswith("._target_") else value
+        for key, value in flatten(config).items()
+    }
+    flat["forked"] = flat.get("parent.run") is not None
+    defining = (*identity.defining_values(config, links), "forked")
+    others = tuple(key for key in flat if key not in links and not is_under(key, ("search",)))
+    return Values(flat, defining, others, identity.neutral_value)
 
 
 def _shipped_choices(saved: Config) -> Config:

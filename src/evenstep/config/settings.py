@@ -82,6 +82,7 @@ class SearchConfig:
     space: dict[str, str]
     trials: int = 20
     seed: int = 0
+    pruner: str | dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         require_at_least("search.trials", self.trials, 1)

@@ -22,6 +22,7 @@ from evenstep.experiment.outcome import (
 )
 from evenstep.experiment.plan_summary import summarize
 from evenstep.experiment.preflight import check_ranks_agree, preflight
+from evenstep.experiment.pruning import pruning_check
 from evenstep.experiment.record_checks import Findings, check_records
 from evenstep.experiment.resume import ResumeState, check_checkpoint, find_resume_state
 from evenstep.experiment.run_files import start_tracking
@@ -63,6 +64,8 @@ def run_attempt(job: Job, ranks: Ranks, on_hang: Callable[[Exception], None]) ->
         )
         plan, inherited = _plan_and_check(experiment, folder, resume, data)
         run = build_run(experiment, console, watchdog)
+        if job.trial is not None:
+            run.should_prune = _pruning(job, ranks)
         cleanup.callback(run.batches.close)
         cleanup.callback(run.saver.join)
         is_fork = ranks.broadcast(inherited is not None)
@@ -88,6 +91,12 @@ def run_attempt(job: Job, ranks: Ranks, on_hang: Callable[[Exception], None]) ->
             # `last.pt` must be where the run resumes from, and not a parent's or an older file.
             fell_back = resume.has_checkpoint and resume.last_step is None
             return train_to_outcome(experiment, run, folder, fell_back or is_fork)
+
+
+def _pruning(job: Job, ranks: Ranks) -> Callable[[int, float], bool]:
+    if not ranks.is_rank_zero:
+        return lambda *_: False
+    return pruning_check(Path(job.sweep or ""), job.trial or 0, job.config["search"]["pruner"])
 
 
 def _lock_and_read(

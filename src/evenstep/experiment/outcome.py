@@ -12,8 +12,7 @@ from evenstep.distributed.ranks import Ranks
 from evenstep.errors import SharedError, UserError
 from evenstep.experiment.factory import Factory
 from evenstep.experiment.wiring import Experiment
-from evenstep.reports.comparison import Comparison
-from evenstep.reports.page import write_page
+from evenstep.reports.page import write_run_page
 from evenstep.tracking.console import scores_text
 from evenstep.tracking.run_folder import RunFolder, Status, command
 from evenstep.training.loop import train
@@ -48,7 +47,9 @@ def train_to_outcome(
         _finish_mirror(run)
     if advice := run.tracker.throughput.advice():
         info(advice)
-    if status == "interrupted":
+    if status == "pruned":
+        info(f"Pruned at step {run.step}. To finish it all the same: {command('resume', folder)}")
+    elif status == "interrupted":
         info(f"Saved and stopped at step {run.step}. To resume: {command('resume', folder)}")
     else:
         cause = "a hook called stop()" if run.stopped else "early stopping: best.patience"
@@ -134,7 +135,7 @@ def _finish(
         run.tracker.finish(summary)
         if run.ranks.is_rank_zero:
             with folder.writing():
-                write_page(Comparison(folder.path))
+                write_run_page(folder)
     except (OSError, UserError) as cause:
         if error is None:  # otherwise the first error says more, such as that the disk is full
             reason = str(cause).partition("\n")[0]

@@ -10,12 +10,14 @@ from pathlib import Path
 import evenstep
 from evenstep.config.groups import conf_folder
 from evenstep.errors import UserError
+from evenstep.project import base
 
 # pyproject.toml puts the same paths into the wheel, under evenstep/template.
 CARRIED = (
     *("Makefile", "pyproject.toml", "LICENSE", ".gitignore", ".pre-commit-config.yaml", ".github"),
     *("docs", "examples", "scripts", "tests/conftest.py", "tests/support", "tests/lab"),
 )
+_ENGINE = Path(evenstep.__file__).resolve().parent
 _TEXT = (".py", ".yaml", ".toml", ".md", ".sh")
 _IMPORTED = {"evenstep", "hydra", "numba", "numpy", "omegaconf", "pytest", "timm", "torch", "tqdm"}
 _IMPORTED |= {"torchvision", "wandb", "yaml", "optuna", "datasets", "lightning", "support"}
@@ -35,10 +37,9 @@ def create_project(path: Path, package: str | None) -> str:
             "Use lower-case letters, digits and underscores, such as my_lab."
         )
     try:
-        for name, content, mode in _files(package):
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(content)
-            (folder / name).chmod(mode)
+        files = project_files(package)
+        for name, content in (files | {base.NAME: base.packed(files)}).items():
+            write_file(folder / name, content)
     except OSError as error:
         raise UserError(f"{error.filename} cannot be written: {error.strerror}.") from error
     return package
@@ -58,13 +59,31 @@ def _package_after(folder: str) -> str:
     return next(each for each in (name, f"{name}_lab", f"lab_{name}", "my_lab") if _is_usable(each))
 
 
-def _files(package: str) -> Iterator[tuple[Path, bytes, int]]:
-    engine = Path(evenstep.__file__).resolve().parent
-    is_installed = conf_folder().parent == engine
-    root = engine / "template" if is_installed else conf_folder().parent
-    pyproject = (root / "pyproject.toml").read_text(encoding="utf-8")
-    lab = re.findall(r'packages = \["src/evenstep", "src/(\w+)"\]', pyproject)[0]
+def write_file(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+    if path.suffix == ".sh":
+        path.chmod(0o755)
 
+
+def template_root() -> Path:
+    is_installed = conf_folder().parent == _ENGINE
+    return _ENGINE / "template" if is_installed else conf_folder().parent
+
+
+def lab_package(root: Path) -> str:
+    pyproject = (root / "pyproject.toml").read_text(encoding="utf-8")
+    if not (found := re.search(r'packages *= *\[\s*"src/evenstep",\s*"src/(\w+)"', pyproject)):
+        raise UserError(
+            f"{root / 'pyproject.toml'} does not name the project's package.\n"
+            'Its list of packages must start with "src/evenstep", "src/YOUR_PACKAGE".'
+        )
+    return found[1]
+
+
+def project_files(package: str) -> base.Files:
+    engine, root, files = _ENGINE, template_root(), {}
+    lab = lab_package(root)
     sources = {name: root / name for name in CARRIED}
     sources |= {
         "conf": conf_folder(),
@@ -82,7 +101,8 @@ def _files(package: str) -> Iterator[tuple[Path, bytes, int]]:
                 content = (
                     _own_pyproject(text, package) if name == "pyproject.toml" else text
                 ).encode()
-            yield target, content, 0o755 if path.suffix == ".sh" else 0o644
+            files[str(target)] = content
+    return files
 
 
 def _walk(source: Path, skipping: list[Path]) -> Iterator[Path]:
@@ -98,5 +118,6 @@ def _own_pyproject(text: str, package: str) -> str:
     old, name = re.findall(r'(?m)^name = "(.+)"', text)[0], package.replace("_", "-")
     text = text.replace(f'name = "{old}"', f'name = "{name}"', 1).replace(f'"{old}[', f'"{name}[')
     text = re.sub(r"(?m)^description = .*", 'description = "Experiments on evenstep."', text)
+    text = re.sub(r"(?m)^version = .*", 'version = "0.1.0"', text)  # the project's own
     text = text.partition("\n[tool.evenstep]")[0]
     return f'{text}\n[tool.evenstep]\nstamped_from = "{evenstep.__version__}"\n'

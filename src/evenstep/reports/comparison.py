@@ -1,119 +1,94 @@
-"""The runs in a folder, side by side: what differs between them, and how each did."""
+"""Runs side by side: a row for each run, and one for each setting over its seeds."""
 
-import json
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from evenstep.errors import UserError
-from evenstep.tracking.metrics_file import Row, read_rows
+from evenstep.reports.columns import REPEATS, Values, differing_keys, shown
+from evenstep.reports.results import Result
+from evenstep.tracking.metrics_file import guessed_mode
 from evenstep.tracking.run_folder import RunFolder
 
-_REPEATS = ("seed", "dataset.fold")  # runs that differ only in these are one experiment
-
-ValuesOf = Callable[[RunFolder], dict[str, Any]]  # the values that define a run's experiment
+ValuesOf = Callable[[RunFolder], Values]
 Table = tuple[list[str], list[list[Any]]]
 
 
-@dataclass(frozen=True)
-class Result:
-    folder: RunFolder
-    overrides: dict[str, str]
-    status: str
-    summary: dict[str, Any]
-    rows: list[Row]
-
-    @classmethod
-    def read(cls, folder: RunFolder) -> "Result":
-        """A run that cannot be read is listed as such, and hides no other."""
-        try:
-            pairs = (each.partition("=") for each in folder.read("run")["overrides"])
-            overrides = {key.lstrip("+"): _unquoted(value) for key, _, value in pairs}
-            summary = folder.read("summary")
-        except UserError as error:
-            return cls(folder, {}, "unreadable", {"error": str(error)}, [])
-        status = summary.get("status", "running")
-        status = "killed" if status == "running" and not folder.is_in_use() else status
-        return cls(folder, overrides, status, summary, read_rows(folder.metrics))
-
-    def values(self, metric: str) -> list[float]:
-        return [row[metric] for row in self.rows if row.get(metric) is not None]
-
-    def best(self, metric: str, mode: str) -> float | None:
-        return (max if mode == "max" else min)(self.values(metric), default=None)
-
-    def last(self, metric: str) -> float | None:
-        return next(reversed(self.values(metric)), None)
-
-    def median(self, metric: str) -> float | None:
-        return statistics.median(values) if (values := self.values(metric)) else None
-
-
 class Comparison:
-    def __init__(self, folder: Path, values_of: ValuesOf | None = None) -> None:
+    def __init__(self, folder: Path, results: list[Result], values_of: ValuesOf | None) -> None:
         self.folder = folder
-        paths = [folder] if (folder / "run.json").exists() else _runs_under(folder)
-        if not paths:
-            raise UserError(f"{folder} holds no run. Name a run's or a sweep's folder.")
-        results = [Result.read(RunFolder(path)) for path in paths]
-        if values_of is not None:
-            _add_hidden_differences(results, values_of)
-        self.keys = [
-            key
-            for key in dict.fromkeys(key for each in results for key in each.overrides)
-            if len({each.overrides.get(key) for each in results}) > 1
-        ]
-        self.results = sorted(results, key=lambda each: list(map(_order, self._own(each))))
-        bests = [each.summary["best"] for each in results if each.summary.get("best")]
-        chosen = [(best["metric"], best["mode"]) for best in bests] or [("train/loss", "min")]
-        self.metric, self.mode = statistics.mode(chosen)
-
-    def label(self, result: Result) -> str:
-        own = [f"{key}={result.overrides[key]}" for key in self.keys if key in result.overrides]
-        return " ".join(own) or result.folder.path.name
-
-    def runs(self) -> Table:
-        scores = [f"best {self.metric}", f"last {self.metric}"]
-        headings = [*self.keys, "status", "step", *scores, "records/s", "data wait", "folder"]
-        return headings, [
-            [
-                *self._own(each),
-                each.status,
-                each.last("step"),
-                each.best(self.metric, self.mode),
-                each.last(self.metric),
-                each.median("perf/records_per_s"),
-                each.median("perf/data_wait"),
-                str(
-                    each.folder.path.relative_to(self.folder.parent if self.is_one else self.folder)
-                ),
-            ]
-            for each in self.results
-        ]
-
-    @property
-    def is_one(self) -> bool:
-        return self.results[0].folder.path == self.folder
-
-    def repeats(self) -> Table | None:
-        """The mean and the sample standard deviation over the finished seeds or folds."""
-        keys = [key for key in self.keys if key not in _REPEATS]
+        values = {each: found for each in results if (found := _values(each, values_of))}
+        columns = [shown(key, [*values.values()]) for key in differing_keys([*values.values()])]
+        self.keys = [heading for heading, _ in columns]
+        self.cells = {each: [""] * len(columns) for each in results}
+        self.cells |= {each: [cells[n] for _, cells in columns] for n, each in enumerate(values)}
+        self.results = sorted(results, key=lambda each: list(map(_order, self.cells[each])))
+        self.setting_keys = [key for key in self.keys if key not in REPEATS]
         groups = defaultdict(list)
         for each in self.results:
-            if each.status == "finished" and each.values(self.metric):
-                groups[tuple(each.overrides.get(key, "") for key in keys)].append(each)
-        if keys == self.keys or not groups:
-            return None
+            own = ("" if cell == "null" else cell for cell in self._setting_cells(each))
+            groups[tuple(own) if each in values else each].append(each)
+        self.settings = list(groups.values())
+        self.metrics = list(dict.fromkeys(name for each in self.results for name in each.curves))
+        objectives = [each.objective for each in results if each.objective]
+        self.stated_modes = dict(objectives)
+        self.metric = statistics.mode(objectives or [("train/loss", "min")])[0]
+        self.is_mixed = len(self.stated_modes) > 1
+
+    def mode(self, metric: str) -> str:
+        like = metric.replace("test/", "val/", 1)
+        return self.stated_modes.get(metric) or self.stated_modes.get(like) or guessed_mode(metric)
+
+    def direction(self, metric: str) -> str:
+        guess = "" if metric in self.stated_modes else ", going by its name"
+        return f"{'higher' if self.mode(metric) == 'max' else 'lower'} is better{guess}"
+
+    def label(self, result: Result, with_repeats: bool = True) -> str:
+        keys = self.keys if with_repeats else self.setting_keys
+        pairs = zip(keys, self.cells[result], strict=False)
+        text = " ".join(f"{key}={cell}" for key, cell in pairs if cell)
+        return text or (self.path_of(result) if with_repeats else self.folder.name)
+
+    def path_of(self, result: Result) -> str:
+        path = result.folder.path
+        return path.name if path == self.folder else str(path.relative_to(self.folder))
+
+    def runs(self, metric: str | None = None) -> Table:
+        """Without a metric, each run has its own."""
+        is_mixed, name = self.is_mixed and metric is None, metric or self.metric
+        scores = ["metric", "best", "last"] if is_mixed else [f"best {name}", f"last {name}"]
         rows = []
-        for own, results in groups.items():
-            bests: list[Any] = [each.best(self.metric, self.mode) for each in results]
-            lasts: list[Any] = [each.last(self.metric) for each in results]
-            rows.append([*own, len(results), *_mean_and_spread(bests), *_mean_and_spread(lasts)])
-        return [*keys, "runs", "best: mean", "std", "last: mean", "std"], rows
+        for each in self.results:
+            own = metric or self._metric_of([each])
+            row = [*self.cells[each], each.status, each.step, *[own][:is_mixed]]
+            row += [each.best(own, self.mode(own)), each.last(own)]
+            row += [each.median("perf/records_per_s"), each.median("perf/data_wait")]
+            rows.append([*row, self.path_of(each)])
+        return [*self.keys, "status", "step", *scores, "records/s", "data wait", "folder"], rows
+
+    def summary(self, metric: str | None = None) -> Table:
+        """The mean and the sample standard deviation over each setting's finished runs."""
+        rows, bests = [], {}
+        for number, group in enumerate(self.settings):
+            own = metric or self._metric_of(group)
+            done = [each for each in group if each.status == "finished"]
+            tested = own.replace("val/", "test/", 1) if own.startswith("val/") else ""
+            best = _mean_and_spread([each.best(own, self.mode(own)) for each in done])
+            scores = [*best, *_mean_and_spread([each.last(own) for each in done])]
+            scores += _mean_and_spread([each.last(tested) for each in done])
+            counts = len(done), len(group) - len(done)
+            rows.append([*self._setting_cells(group[0]), *counts, own, *scores, ""])
+            if own == (metric or self.metric) and best[0] is not None and not math.isnan(best[0]):
+                bests[number] = best[0] if self.mode(own) == "max" else -best[0]
+        if len(bests) > 1:
+            rows[max(bests, key=bests.__getitem__)][-1] = "best"
+        scored = (
+            f"{kind}: {what}" for kind in ("best", "last", "test") for what in ("mean", "std")
+        )
+        return [*self.setting_keys, "runs", "unfinished", "metric", *scored, "mark"], rows
 
     def failures(self) -> list[str]:
         return [
@@ -122,46 +97,29 @@ class Comparison:
             if each.summary.get("error")
         ]
 
-    def _own(self, result: Result) -> list[str]:
-        return [result.overrides.get(key, "") for key in self.keys]
+    def _setting_cells(self, result: Result) -> list[str]:
+        return self.cells[result][: len(self.setting_keys)]
+
+    def _metric_of(self, group: list[Result]) -> str:
+        return next((each.objective[0] for each in group if each.objective), self.metric)
 
 
-def _add_hidden_differences(results: list[Result], values_of: ValuesOf) -> None:
-    """Runs with the same overrides may still differ, as after an edit of `conf/`. Shows in what."""
-    values, alike = {}, defaultdict(list)
-    for result in results:
-        with suppress(UserError):  # it is listed as unreadable
-            values[result.folder] = own = values_of(result.folder)
-            typed = frozenset((k, v) for k, v in result.overrides.items() if k not in _REPEATS)
-            alike[typed].append(own)
-    hidden = {
-        key
-        for group in alike.values()
-        for key in set().union(*group)
-        if any(each.get(key) != group[0].get(key) for each in group)
-    }
-    for result in results:
-        for key in sorted(hidden):
-            result.overrides.setdefault(key, str(values.get(result.folder, {}).get(key, "")))
-
-
-def _runs_under(folder: Path) -> list[Path]:
-    return sorted(
-        path.parent for depth in ("*", "*/*") for path in folder.glob(f"{depth}/run.json")
-    )
-
-
-def _unquoted(value: str) -> str:
-    is_quoted = len(value) > 1 and value[0] == value[-1] in "'\""
-    return value[1:-1].replace("\\" + value[0], value[0]) if is_quoted else value
-
-
-def _order(value: str) -> tuple[float, str]:
+def _values(result: Result, values_of: ValuesOf | None) -> Values | None:
     try:
-        return float(json.loads(value)), ""
-    except (ValueError, TypeError):
-        return float("inf"), value
+        return values_of(result.folder) if values_of else Values()
+    except UserError:
+        return None
 
 
-def _mean_and_spread(values: list[float]) -> tuple[float, float | None]:
-    return statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None
+def _order(cell: str) -> tuple[float, str]:
+    try:
+        return float(cell), ""
+    except ValueError:
+        return math.inf, cell
+
+
+def _mean_and_spread(scores: list[float | None]) -> list[float | None]:
+    values = [each for each in scores if each is not None]
+    if not values or any(map(math.isnan, values)):
+        return [math.nan if values else None, None]
+    return [statistics.mean(values), statistics.stdev(values) if len(values) > 1 else None]

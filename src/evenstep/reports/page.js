@@ -1,144 +1,83 @@
-"use strict";
-const data = JSON.parse(document.getElementById("data").textContent);
-const AXES = ["records", "steps", "epochs", "seconds"];
-const COLOURS = ["#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#8a8a8a", "#8e5fd3"];
-const DASHES = ["", "6 3", "2 3"];
-const BOX = { width: 400, height: 240, left: 52, right: 16, top: 10, bottom: 36 };
-const SHAPES = ["svg", "path", "line", "text", "circle"];
-const hidden = new Set();
-let axis = 0;
+// The page. All that the reader chooses is in `state`, which the browser keeps for Back.
+const everything = [...data.settings.keys()];
+const fresh = { view: data.chosen, axis: 0, isLog: false, hidden: [], summaryOrder: null, runsOrder: null };
+const key = JSON.stringify([data.settings, data.views.map((view) => view.metric)]);
+const state = history.state?.key === key ? history.state : { key, ...fresh };
+const [overview, controls, charts, runs] = ["summary", "axes", "charts", "runs"].map((id) => make("div", { id }));
 
-// Strings among the children become text nodes, so nothing in the data is ever markup.
-function make(tag, attributes = {}, ...children) {
-  const element = SHAPES.includes(tag)
-    ? document.createElementNS("http://www.w3.org/2000/svg", tag)
-    : document.createElement(tag);
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  element.append(...children);
-  return element;
+function change(update) {
+  history.replaceState(Object.assign(state, update), "");
+  const focused = document.activeElement?.id;
+  draw();
+  document.getElementById(focused)?.focus({ preventScroll: true });
 }
 
-function stroke(run) {
-  const dashes = DASHES[Math.floor(run / COLOURS.length) % DASHES.length];
-  return { class: "curve", stroke: COLOURS[run % COLOURS.length], "stroke-dasharray": dashes };
+function button(text, update, pressed, id = text) {
+  const more = pressed === undefined ? {} : { "aria-pressed": pressed };
+  return make("button", { id, onclick: () => change(update), ...more }, text);
 }
 
-function format(value) {
-  if (typeof value !== "number") return value ?? "";
-  const isWhole = Number.isInteger(value) || Math.abs(value) >= 100;
-  if (isWhole) return Math.round(value).toLocaleString("en");
-  return Math.abs(value) < 0.001 ? value.toExponential(2) : value.toFixed(4);
-}
-
-function tickText(value) {
-  if (value !== 0 && Math.abs(value) < 0.001) return Number(value.toPrecision(3)).toExponential();
-  return value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 4 });
-}
-
-function scale(values, from, to) {
-  let low = values.reduce((a, b) => Math.min(a, b));
-  let high = values.reduce((a, b) => Math.max(a, b));
-  if (high - low <= 1e-9 * Math.abs(high)) {
-    const margin = Math.abs(high) / 10 || 1;
-    [low, high] = [low - margin, high + margin];
+function highlight(setting) {
+  for (const line of charts.querySelectorAll("[data-setting]")) {
+    line.classList.toggle("dimmed", setting !== null && Number(line.dataset.setting) !== setting);
   }
-  const power = 10 ** Math.floor(Math.log10((high - low) / 5));
-  const gap = power * [1, 2, 5, 10].find((factor) => (high - low) / (power * factor) <= 6);
-  const first = Math.ceil(low / gap);
-  const ticks = Array.from({ length: Math.floor(high / gap) - first + 1 }, (_, n) => (first + n) * gap);
-  return { ticks, at: (value) => from + ((value - low) / (high - low)) * (to - from) };
 }
 
-function chart(metric) {
-  const lines = data.runs
-    .map((each, run) => ({ run, points: (each.curves[metric] ?? []).filter((p) => p[axis] !== null) }))
-    .filter(({ run, points }) => points.length && !hidden.has(run));
-  const figure = make("figure", { "data-metric": metric }, make("h3", {}, metric));
-  const caption = make("figcaption");
-  if (!lines.length) {
-    figure.append(make("figcaption", {}, `No run shown has ${AXES[axis]} for this.`));
-    return figure;
-  }
-  const all = lines.flatMap((line) => line.points);
-  const [floor, edge] = [BOX.height - BOX.bottom, BOX.width - BOX.right];
-  const x = scale([0, ...all.map((point) => point[axis])], BOX.left, edge);
-  const y = scale([...(metric.startsWith("perf/") ? [0] : []), ...all.map((p) => p[4])], floor, BOX.top);
-  const svg = make("svg", { viewBox: `0 0 ${BOX.width} ${BOX.height}`, role: "img", "aria-label": metric });
-  const label = (text, left, top, anchor) => make("text", { x: left, y: top, "text-anchor": anchor }, text);
-  for (const tick of y.ticks) {
-    svg.append(make("line", { class: "grid", x1: BOX.left, x2: edge, y1: y.at(tick), y2: y.at(tick) }));
-    svg.append(label(tickText(tick), BOX.left - 6, y.at(tick) + 4, "end"));
-  }
-  for (const tick of x.ticks) svg.append(label(tickText(tick), x.at(tick), floor + 16, "middle"));
-  svg.append(label(AXES[axis], (BOX.left + edge) / 2, BOX.height - 4, "middle"));
-
-  const marks = [];
-  for (const { run, points } of lines) {
-    const placed = points.map((point) => ({ run, point, cx: x.at(point[axis]), cy: y.at(point[4]) }));
-    const d = "M" + placed.map(({ cx, cy }) => `${cx.toFixed(1)},${cy.toFixed(1)}`).join("L");
-    svg.append(make("path", { ...stroke(run), d, "data-run": run }));
-    for (const { cx, cy } of placed.length <= 30 ? placed : []) {
-      svg.append(make("circle", { cx, cy, r: 2.2, fill: stroke(run).stroke, "data-run": run }));
-    }
-    marks.push(...placed);
-  }
-  svg.onpointermove = (event) => {
-    const at = new DOMPoint(event.clientX, event.clientY).matrixTransform(svg.getScreenCTM().inverse());
-    const distance = (mark) => Math.hypot(mark.cx - at.x, mark.cy - at.y);
-    const { run, point } = marks.reduce((a, b) => (distance(a) <= distance(b) ? a : b));
-    caption.textContent = `${format(point[4])} at ${format(point[axis])} ${AXES[axis]}: ${data.runs[run].label}`;
-    highlight(run);
-  };
-  svg.onpointerleave = () => highlight(null);
-  figure.append(svg, caption);
-  return figure;
+function legend(row, setting) {
+  const isHidden = state.hidden.includes(setting);
+  const hidden = isHidden ? state.hidden.filter((n) => n !== setting) : [...state.hidden, setting];
+  const own = { type: "checkbox", autocomplete: "off", id: `show ${setting}`, "aria-label": data.settings[setting] };
+  const box = make("input", { ...own, onchange: () => change({ hidden }) });
+  box.checked = !isHidden;
+  const sample = make("svg", { width: 24, height: 10 }, make("path", { ...pen({ setting }), "stroke-width": 4, d: "M4,5H24" }));
+  const only = button("only this", { hidden: everything.filter((n) => n !== setting) }, undefined, `only ${setting}`);
+  row.prepend(make("td", {}, box, sample, only));
+  row.classList.toggle("best", data.views[state.view].summary[1][setting].at(-1) === "best");
+  row.onpointerenter = (event) => highlight(event.pointerType === "mouse" ? setting : null);
+  row.onpointerleave = () => highlight(null);
 }
 
-function highlight(run) {
-  for (const shape of charts.querySelectorAll("[data-run]")) {
-    shape.classList.toggle("dimmed", run !== null && Number(shape.dataset.run) !== run);
-  }
+function link(row, run) {
+  const { page } = data.runs[run];
+  const href = `${page}#up=${page.split("/").length - 2}`;
+  row.lastChild.replaceChildren(make("a", { href }, row.lastChild.textContent));
+}
+
+function drawSummary(view) {
+  const options = data.views.map(({ metric }, value) => make("option", { value }, metric ?? "each run's best.metric"));
+  const select = make("select", { id: "metric", autocomplete: "off" }, ...options);
+  select.value = state.view;
+  select.onchange = () => change({ view: Number(select.value) });
+  const [headings, rows] = structuredClone(view.summary);
+  const at = headings.lastIndexOf("unfinished");
+  const isOneMetric = rows.every((row) => row[at + 1] === rows[0][at + 1]);
+  for (const row of rows) row.splice(at, 2, row[at] || null, isOneMetric ? null : row[at + 1]);
+  const summary = (summaryOrder) => change({ summaryOrder });
+  const first = make("th", {}, button("all", { hidden: [] }), " / ", button("none", { hidden: everything }));
+  overview.replaceChildren(
+    make("div", { class: "controls" }, make("label", { for: "metric" }, "Metric"), select, `${view.direction}.`),
+    table([headings, rows], { order: state.summaryOrder, onsort: summary, decorate: legend, first }),
+  );
 }
 
 function draw() {
-  const rank = (name) => (name === data.metric ? -1 : name.startsWith("perf/") ? 2 : name === "lr" ? 1 : 0);
-  const metrics = [...new Set(data.runs.flatMap((run) => Object.keys(run.curves)))];
-  charts.replaceChildren(...metrics.sort((a, b) => rank(a) - rank(b)).map(chart));
-  buttons.forEach((button, n) => button.setAttribute("aria-pressed", n === axis));
-  const lacking = data.runs.filter((run) => Object.values(run.curves).some((c) => c[0][axis] === null));
-  note.textContent = lacking.length ? ` ${lacking.length} run(s) have no epochs, and are not drawn.` : "";
-}
-
-function legend(run) {
-  const box = make("input", { type: "checkbox", checked: "", "aria-label": data.runs[run].label });
-  box.onchange = () => {
-    box.checked ? hidden.delete(run) : hidden.add(run);
-    draw();
-  };
-  const sample = make("svg", { width: 26, height: 10 }, make("path", { ...stroke(run), d: "M2,5H26" }));
-  return make("td", {}, box, sample);
-}
-
-function table([headings, rows], withLegend) {
-  const kind = (n) => ({ class: rows.some((row) => typeof row[n] === "number") ? "number" : "" });
-  const head = make("tr", {}, ...headings.map((text, n) => make("th", kind(n), text)));
-  if (withLegend) head.prepend(make("th"));
-  const body = rows.map((cells, run) => {
-    const row = make("tr", {}, ...cells.map((value, n) => make("td", kind(n), format(value))));
-    if (withLegend) {
-      row.prepend(legend(run));
-      row.onpointerenter = () => highlight(run);
-      row.onpointerleave = () => highlight(null);
-    }
-    return row;
-  });
-  return make("div", { class: "wide" }, make("table", {}, head, ...body));
+  const view = data.views[state.view];
+  if (!data.details) drawSummary(view);
+  const each = (runsOrder) => change({ runsOrder });
+  runs.replaceChildren(table(view.runs, { order: state.runsOrder, onsort: each, decorate: data.details ? null : link }));
+  const axes = AXES.map((name, axis) => button(name === "seconds" ? "wall time" : name, { axis }, axis === state.axis));
+  const band = data.runs.length > data.settings.length ? "A line is the mean over seeds, and its band one std each way." : "";
+  const log = button("log scale", { isLog: !state.isLog }, state.isLog);
+  controls.replaceChildren("Against", ...axes, log, make("span", { class: "note" }, band));
+  const rank = (name) => (name === (view.metric ?? data.metric) ? -1 : name.startsWith("perf/") ? 2 : name === "lr" ? 1 : 0);
+  const metrics = data.views.slice(1).map(({ metric }) => metric).sort((a, b) => rank(a) - rank(b));
+  charts.replaceChildren(...metrics.map((metric) => chart(metric, state)));
 }
 
 function logged({ name, kind, steps, logged }) {
   const [view, caption] = [make("div"), make("span")];
   const last = steps.length - 1;
-  const slider = make("input", { type: "range", max: last, value: last, "aria-label": `step of ${name}` });
+  const slider = make("input", { type: "range", autocomplete: "off", max: last, value: last, "aria-label": `step of ${name}` });
   slider.oninput = () => {
     const [step, content] = steps[slider.value];
     caption.textContent = ` step ${format(step)}` + (logged > steps.length ? ` (media/ has all ${logged})` : "");
@@ -149,29 +88,24 @@ function logged({ name, kind, steps, logged }) {
   return make("figure", { class: "media" }, make("h3", {}, name), make("p", {}, last ? slider : "", caption), view);
 }
 
-const charts = make("div", { id: "charts" });
-const note = make("span");
-const buttons = AXES.map((name, n) => {
-  const button = make("button", {}, name === "seconds" ? "wall time" : name);
-  button.onclick = () => {
-    axis = n;
-    draw();
-  };
-  return button;
-});
 const section = (title, ...content) => document.body.append(make("h2", {}, title), ...content);
-
+const failures = data.failures.map((text) => make("p", { class: "failure" }, text));
 document.title = data.title;
-document.body.append(make("h1", {}, data.title), table(data.table, true));
-document.body.append(...data.failures.map((text) => make("p", { class: "failure" }, text)));
-if (data.repeats) section(`${data.metric} over seeds and folds`, table(data.repeats, false));
-section("Curves", make("div", { id: "axes" }, "Against", ...buttons, note), charts);
+controls.className = "controls";
 if (data.details) {
-  const { plan, picture, config, media } = data.details;
+  const { plan, picture, config, media, error } = data.details;
+  const up = Number(/^#up=(\d\d?)$/.exec(location.hash)?.[1] ?? data.details.up);
+  if (up) document.body.append(make("a", { href: `${"../".repeat(up)}report.html` }, "All runs"));
+  document.body.append(make("h1", {}, data.title), runs, error ? make("pre", { class: "failure" }, error) : "");
+  section("Curves", controls, charts);
   if (media.length) section("Images, texts and tables", ...media.map(logged));
   const src = `data:image/png;base64,${picture}`;
   if (picture) section("The first batch, as augmented", make("img", { src, alt: "training images" }));
-  section("Plan", make("pre", {}, plan.replace(/^Plan\n/, "")));
+  if (plan) section("Plan", make("pre", {}, plan.replace(/^Plan\n/, "")));
   section("Config", make("pre", {}, config));
+} else {
+  document.body.append(make("h1", {}, data.title), overview);
+  section("Curves", controls, charts);
+  section("Runs", runs, ...failures);
 }
 draw();

@@ -3,63 +3,102 @@
 import base64
 import csv
 import json
-import statistics
+import math
+import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
-from evenstep.reports.comparison import Comparison, Result
+from evenstep.errors import UserError
+from evenstep.reports.comparison import Comparison, Table
+from evenstep.reports.results import Result
 from evenstep.storage import write_text
 from evenstep.tracking.media import Kind, find_media
+from evenstep.tracking.run_folder import RunFolder
 
-_AXES = ("records", "step", "epoch", "perf/seconds")
-_MOST_POINTS = 1000  # of one curve; beyond that, neighbours are averaged
+PAGE = "report.html"
+_VERSION = b'<meta name="generator" content="evenstep report 2">'
 _MOST_MEDIA_STEPS, _MEDIA_BYTES = 24, 16 * 2**20  # for one name, and for all
 _MOST_CHARACTERS, _MOST_ROWS = 20_000, 200
 
 
-def write_page(comparison: Comparison) -> Path:
+def write_run_page(folder: RunFolder) -> None:
+    write_page(Comparison(folder.path, [Result.read(folder)], None))
+
+
+def refresh_run_page(result: Result) -> None:
+    """For a run that was killed, is still going, or has an older release's page."""
+    folder, page = result.folder, result.folder.path / PAGE
+    with suppress(OSError, UserError):  # someone else's run, perhaps
+        if page.exists():
+            with page.open("rb") as file:
+                is_current = _VERSION in file.read(500)
+            newer = (p for p in (folder.metrics, folder.path / "summary.json") if p.exists())
+            if is_current and all(p.stat().st_mtime <= page.stat().st_mtime for p in newer):
+                return
+        write_page(Comparison(folder.path, [result], None))
+
+
+def write_page(comparison: Comparison, metric: str | None = None) -> Path:
+    """`metric` is the one that the tables open with."""
+    first, choices = comparison.results[0], [None, *comparison.metrics]
+    is_one = first.folder.path == comparison.folder
+    setting_of = {run: n for n, group in enumerate(comparison.settings) for run in group}
     data = {
         "title": comparison.folder.name,
         "metric": comparison.metric,
-        "table": comparison.runs(),
-        "repeats": comparison.repeats(),
+        "chosen": choices.index(metric),
+        "views": [_view(comparison, each) for each in choices],
         "failures": comparison.failures(),
-        "runs": [{"label": comparison.label(r), "curves": _curves(r)} for r in comparison.results],
-        "details": _details(comparison.results[0]) if comparison.is_one else None,
+        "settings": [comparison.label(group[0], False) for group in comparison.settings],
+        "runs": [
+            {
+                "label": comparison.label(each),
+                "setting": setting_of[each],
+                "failed": each.status == "failed",
+                "page": f"./{quote(os.fsencode(comparison.path_of(each)))}/{PAGE}",
+                "curves": {name: curve.drawn() for name, curve in each.curves.items()},
+            }
+            for each in comparison.results
+        ],
+        "details": _details(first) if is_one else None,
     }
     here = Path(__file__).parent
     page = (here / "page.html").read_text(encoding="utf-8")
-    page = page.replace("/* page.js */", (here / "page.js").read_text(encoding="utf-8"))
+    scripts = (here / f"{name}.js" for name in ("elements", "chart", "page"))
+    page = page.replace("/* scripts */", "\n".join(p.read_text(encoding="utf-8") for p in scripts))
     # With no `<` in it, nothing in the data can end its element.
-    page = page.replace("/* data */", json.dumps(data).replace("<", r"\u003c"))
-    write_text(path := comparison.folder / "report.html", page)
+    page = page.replace("/* data */", json.dumps(data, separators=",:").replace("<", r"\u003c"))
+    write_text(path := comparison.folder / PAGE, page)
     return path
 
 
-def _curves(result: Result) -> dict[str, list[list[Any]]]:
-    """For each metric, points of [records, step, epoch, seconds, value]."""
-    curves: dict[str, list[list[Any]]] = {}
-    for row in result.rows:
-        for name, value in row.items():
-            if (
-                value is not None
-                and name not in (*_AXES, "tokens")
-                and not name.endswith("/records")
-            ):
-                curves.setdefault(name, []).append([*map(row.get, _AXES), value])
-    return {name: _thinned(points) for name, points in curves.items()}
+def _view(comparison: Comparison, metric: str | None) -> dict[str, Any]:
+    def for_json(table: Table) -> Table:
+        return table[0], [[_without_nan(cell) for cell in row] for row in table[1]]
+
+    name = metric or comparison.metric
+    return {
+        "metric": metric,
+        "mode": comparison.mode(name),
+        "direction": f"{name}: {comparison.direction(name)}",
+        "summary": for_json(comparison.summary(metric)),
+        "runs": for_json(comparison.runs(metric)),
+    }
 
 
-def _thinned(points: list[list[Any]]) -> list[list[Any]]:
-    size = -(-len(points) // _MOST_POINTS)
-    groups = (points[start : start + size] for start in range(0, len(points), size))
-    return [[*group[-1][:-1], statistics.fmean(point[-1] for point in group)] for group in groups]
+def _without_nan(cell: Any) -> Any:
+    return "NaN" if isinstance(cell, float) and not math.isfinite(cell) else cell
 
 
 def _details(result: Result) -> dict[str, Any]:
     folder = result.folder
     picture = folder.picture.read_bytes() if folder.picture.exists() else b""
+    in_sweep = result.sweep is not None and Path(result.sweep).name == folder.path.parent.name
     return {
+        "up": int(in_sweep),  # how many folders up the page of its sweep is
+        "error": result.summary.get("error"),
         "plan": folder.read("plan").get("text", ""),
         "config": folder.config.read_text(encoding="utf-8") if folder.config.exists() else "",
         "picture": base64.b64encode(picture).decode(),

@@ -1,19 +1,50 @@
-"""Prints the tables of a run or a sweep, and writes `report.csv` and `report.html`."""
+"""Prints the tables of a run or a sweep, and writes them as CSV files and as `report.html`."""
 
 from pathlib import Path
 
-from evenstep.errors import UserError
+from evenstep.errors import UserError, nearest
 from evenstep.reports.comparison import Comparison, ValuesOf
-from evenstep.reports.page import write_page
+from evenstep.reports.page import PAGE, refresh_run_page, write_page
+from evenstep.reports.results import Result, find_runs
 from evenstep.reports.tables import aligned, printable, write_csv
 from evenstep.tracking.metrics_file import count_damaged_lines
+from evenstep.tracking.run_folder import RunFolder
 
 
-def write_report(folder: Path, values_of: ValuesOf) -> None:
-    comparison = Comparison(folder, values_of)
-    print(aligned(*comparison.runs()))
-    if repeats := comparison.repeats():
-        print(f"\n{comparison.metric} over seeds and folds\n{aligned(*repeats)}")
+def write_report(
+    folder: Path, values_of: ValuesOf, metric: str | None = None, mode: str | None = None
+) -> None:
+    if not (paths := find_runs(folder)):
+        raise UserError(f"{folder} holds no run. Name a run's or a sweep's folder.")
+    comparison = Comparison(folder, [Result.read(RunFolder(path)) for path in paths], values_of)
+    if metric is not None and metric not in comparison.metrics:
+        raise UserError(f"no run has logged {metric}. {nearest(metric, comparison.metrics)}")
+    if mode is not None:
+        comparison.stated_modes[metric or comparison.metric] = mode
+    _print(comparison, metric)
+    write_csv(folder / "report.csv", *comparison.runs(metric))
+    scored = [name for name in comparison.metrics if name != "lr" and not name.startswith("perf/")]
+    rows = [row for name in scored for row in comparison.summary(name)[1]]
+    write_csv(folder / "summary.csv", comparison.summary()[0], rows)
+    for result in comparison.results if paths != [folder] else ():
+        refresh_run_page(result)
+    try:
+        page = write_page(comparison, metric)
+    except OSError as error:
+        raise UserError(f"{folder / PAGE} cannot be written: {error.strerror}.") from error
+    print(f"\nThe curves are in {page}, and the tables in summary.csv and report.csv beside it.")
+
+
+def _print(comparison: Comparison, metric: str | None) -> None:
+    if len(comparison.results) > 1:
+        name, (headings, rows) = metric or comparison.metric, comparison.summary(metric)
+        at = len(comparison.setting_keys)
+        for row in rows:  # `aligned` leaves out a column that is empty throughout
+            row[at + 1] = row[at + 1] or None
+            row[at + 2] = row[at + 2] if comparison.is_mixed and metric is None else None
+        print(f"{printable(name)} ({comparison.direction(name)}), over seeds and folds")
+        print(aligned(headings, rows), end="\n\n")
+    print(aligned(*comparison.runs(metric)))
     for failure in comparison.failures():
         print(f"Failed: {printable(failure)}")
     for result in comparison.results:
@@ -21,10 +52,3 @@ def write_report(folder: Path, values_of: ValuesOf) -> None:
             print(
                 f"Warning: {result.folder.metrics} has {damaged:,} damaged line(s), left out here."
             )
-    write_csv(folder / "report.csv", *comparison.runs())
-    try:
-        print(
-            f"\nThe curves are in {write_page(comparison)}, and the table in report.csv beside it."
-        )
-    except OSError as error:
-        raise UserError(f"{folder / 'report.html'} cannot be written: {error.strerror}.") from error

@@ -1,5 +1,6 @@
 """Tables for the terminal and for spreadsheets, in which users' text stays text."""
 
+import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -34,5 +35,9 @@ def write_csv(path: Path, headings: Sequence[str], rows: Iterable[Sequence[objec
 
 def _cell(value: object) -> str:
     if isinstance(value, float):
+        if math.isnan(value):
+            return "NaN"
+        if value and not 1e-4 <= abs(value) < 1e9:
+            return f"{value:.3g}"
         return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.4f}"
     return "" if value is None else printable(str(value))

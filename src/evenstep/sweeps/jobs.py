@@ -6,7 +6,7 @@ from pathlib import Path
 from evenstep.config.check import check_job
 from evenstep.config.job import EXIT_STATUS, Job
 from evenstep.config.request import Request
-from evenstep.config.saved import defining_values
+from evenstep.config.saved import saved_values
 from evenstep.errors import UserError
 from evenstep.reports.report import write_report
 from evenstep.tracking.run_folder import RunFolder
@@ -27,7 +27,7 @@ def check_all(jobs: list[Job]) -> None:
 def finish_sweep(folder: Path, request: Request, statuses: list[str], expected: int) -> int:
     if any(folder.glob("*/run.json")):
         print()
-        write_report(folder, defining_values)
+        write_report(folder, saved_values)
     stopped = "interrupted" in statuses or len(statuses) < expected
     if stopped or "failed" in statuses:
         again = shlex.quote(f"hydra.sweep.dir={RunFolder(folder)}")

@@ -1,21 +1,20 @@
 """`search=optuna`: a sweep in which Optuna picks each job's values."""
 
-import shutil
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from evenstep.config.compose import compose
-from evenstep.config.groups import config_files
 from evenstep.config.identity import NOT_IN_A_SEARCH
 from evenstep.config.job import EXIT_STATUS, Job, Outcome
 from evenstep.config.request import Request, key_of
 from evenstep.config.settings import Settings
+from evenstep.config.snapshot import from_snapshot
 from evenstep.config.sweep_syntax import Interval, swept_values
 from evenstep.distributed.ranks import Ranks
 from evenstep.errors import UserError, missing_extra
 from evenstep.experiment.factory import Factory
+from evenstep.experiment.pruning import STUDY, make_pruner, study_storage
 from evenstep.launch.callbacks import sweep_callbacks
 from evenstep.rng import derive_one
 from evenstep.sources.splits import length_of
@@ -32,18 +31,16 @@ except ImportError as error:
 
 def run_search(request: Request, settings: Settings) -> int:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    # Trials are composed as they come, so from a copy that later edits cannot reach.
-    with tempfile.TemporaryDirectory() as scratch:
-        copies = [Path(scratch, str(number)) for number, _ in enumerate(request.folders)]
-        for folder, copy in zip(request.folders, copies, strict=True):
-            _copy_configs(folder, copy)
-        return _Search(replace(request, folders=copies), settings).run()
+    with from_snapshot(request) as copied:
+        return _Search(copied, settings).run()
 
 
 class _Search:
     def __init__(self, request: Request, settings: Settings) -> None:
         assert settings.search is not None
         self.trials, self.seed = settings.search.trials, settings.search.seed
+        self.prunes = settings.search.pruner is not None
+        self.pruner = make_pruner(settings.search.pruner)
         swept = [each for each in request.overrides if key_of(each) in request.varied]
         fixed = [each for each in request.overrides if each not in swept]
         given = set(map(key_of, fixed))
@@ -78,10 +75,12 @@ class _Search:
     def _open_study(self, folder: Path, sample: Job) -> optuna.Study:
         metric, mode = _objective(sample)
         print(f"The search {mode}imizes {metric}.")
-        file = optuna.storages.journal.JournalFileBackend(str(folder / "study.log"))
+        if self.prunes and metric == "train/loss":
+            raise UserError("search.pruner needs validation scores. Set dataset.val_fraction=0.1.")
         study = optuna.create_study(
-            storage=optuna.storages.JournalStorage(file),
-            study_name="evenstep",
+            storage=study_storage(folder),
+            study_name=STUDY,
+            pruner=self.pruner,
             direction=f"{mode}imize",
             load_if_exists=True,
         )
@@ -110,9 +109,12 @@ class _Search:
         if trial.params.keys() != self.space.keys():  # killed while it was being asked for
             self.study.tell(trial.number, state=optuna.trial.TrialState.FAIL)
             return
-        job = self._job(trial.params)
+        job = replace(self._job(trial.params), trial=trial.number if self.prunes else None)
         self.open_trials.setdefault(job.folder, []).append(trial.number)
         if len(self.open_trials[job.folder]) > 1:
+            return
+        if RunFolder(Path(job.folder)).read_summary().get("status") == "pruned":
+            self._tell(job, Outcome("pruned"))
             return
         try:
             check_all([job])
@@ -130,6 +132,8 @@ class _Search:
         for number in self.open_trials.pop(job.folder):
             if outcome.status == "finished" and outcome.objective is not None:
                 self.study.tell(number, outcome.objective)
+            elif outcome.status == "pruned":
+                self.study.tell(number, state=optuna.trial.TrialState.PRUNED)
             elif outcome.status != "interrupted":
                 self.study.tell(number, state=optuna.trial.TrialState.FAIL)
 
@@ -140,7 +144,7 @@ class _Search:
         ended = [trial for trial in self.study.trials if trial.state.is_finished()]
         # A search is meant to try values that fail, so they count as done.
         status = finish_sweep(folder, self.request, ["finished"] * len(ended), self.trials)
-        if not any(trial.value is not None for trial in ended):
+        if not any(trial.state == optuna.trial.TrialState.COMPLETE for trial in ended):
             return status or EXIT_STATUS["failed"]
         best = self.study.best_trial
         print(f"Best trial: {best.value:.4f} with {' '.join(_overrides(best.params))}")
@@ -174,10 +178,3 @@ def _distribution(text: str) -> optuna.distributions.BaseDistribution:
         return kind(values.low, values.high, log=values.is_log)
     except ValueError as error:
         raise UserError(f"{text} is not a range that can be searched: {error}") from error
-
-
-def _copy_configs(folder: Path, copy: Path) -> None:
-    copy.mkdir()
-    for path in config_files(folder):
-        (target := copy / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, target)

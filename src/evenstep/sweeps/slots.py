@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from evenstep.config.check import check_job
 from evenstep.config.job import Job, Outcome
 from evenstep.config.settings import read_settings
 from evenstep.environment import environment
@@ -36,14 +37,14 @@ class _Running:
 
 class Slots:
     def __init__(self, jobs: list[Job], total: int | None = None) -> None:
-        """Takes all the jobs that will run, or a sample of them and their `total` number."""
+        """Takes a sample of the jobs that will run, and their `total` number."""
         launches = [read_settings(job).launch for job in jobs]
         with environment(jobs[0].env):
             gpus = max(launch.gpus for launch in launches)
             ranks = [launch.ranks for launch in launches]
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        if 0 < gpus < (most := max(ranks)):
-            raise UserError(f"launch.nproc={most}, but {gpus} GPU(s) are visible. Lower it.")
+        _check_fits(max(ranks), gpus)
+        self._gpus, self._variables = gpus, dict(os.environ)  # Hydra sets some while it composes
         self._free_gpus = (visible.split(",") if visible else list(map(str, range(gpus))))[:gpus]
         self.total = total or len(jobs)
         fitting = max(1, gpus // min(ranks))
@@ -75,6 +76,20 @@ class Slots:
     def has_room_for(self, job: Job) -> bool:
         return len(self._running) < self.count and self._gpus_for(job) is not None
 
+    def check_and_start(self, job: Job) -> None:
+        """Waits for room. A combination that the first checks did not cover fails alone."""
+        try:
+            check_job(job)
+            with environment(job.env):
+                _check_fits(read_settings(job).launch.ranks, self._gpus)
+        except UserError as error:
+            record_failure(job, outcome := Outcome("failed", error=str(error)))
+            self._announce(len(self.outcomes) + len(self._running) + 1, job, outcome)
+            return
+        while not self.has_room_for(job):
+            self.wait()
+        self.start(job)
+
     def start(self, job: Job) -> None:
         self.stopped |= job.deadline is not None and time.time() >= job.deadline
         if self.stopped:
@@ -82,7 +97,7 @@ class Slots:
         gpus = self._gpus_for(job) or []
         for gpu in gpus:
             self._free_gpus.remove(gpu)
-        variables = dict(os.environ) | ({"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {})
+        variables = self._variables | ({"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {})
         if self.count > 1:
             variables["EVENSTEP_CORES"] = str(max(1, usable_cores() // self.count))
         number = len(self.outcomes) + len(self._running) + 1
@@ -109,14 +124,14 @@ class Slots:
         running.results.close()
         running.process.close()
         record_failure(job, outcome)
+        self._announce(running.number, job, outcome)
+        return job, outcome
+
+    def _announce(self, number: int, job: Job, outcome: Outcome) -> None:
         self.outcomes.append(outcome)
         score = "" if outcome.objective is None else f": {outcome.objective:.4f}"
         cause = f": {outcome.error.splitlines()[0]}" if outcome.error else ""
-        print(
-            f"[{running.number}/{self.total}] {outcome.status:<9} {job.name}{score}{cause}",
-            flush=True,
-        )
-        return job, outcome
+        print(f"[{number}/{self.total}] {outcome.status:<9} {job.name}{score}{cause}", flush=True)
 
     def _outcome(self, running: _Running) -> Outcome:
         with suppress(EOFError):
@@ -151,6 +166,11 @@ class Slots:
         for running in self._running:
             with suppress(ProcessLookupError):
                 os.kill(running.process.pid, number)
+
+
+def _check_fits(ranks: int, gpus: int) -> None:
+    if 0 < gpus < ranks:
+        raise UserError(f"launch.nproc={ranks}, but {gpus} GPU(s) are visible. Lower it.")
 
 
 def record_failure(job: Job, outcome: Outcome) -> None:

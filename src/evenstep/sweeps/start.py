@@ -5,7 +5,6 @@ import os
 import shlex
 
 from evenstep.config.compose import compose_dry
-from evenstep.config.job import Job
 from evenstep.config.request import Request, key_of
 from evenstep.config.settings import MAX_JOBS, read_settings
 from evenstep.config.sweep_syntax import count_jobs, first_job
@@ -34,15 +33,15 @@ def start_sweep(request: Request) -> int:
         from evenstep.sweeps.search import run_search  # Optuna is an extra
 
         return run_search(request, read_settings(sample))
-    if not plugin_of(sample, "sweeper"):
-        _check_size(request, sample)
-    return run_through_plugins(request, sample) if plugin else run_grid(request)
-
-
-def _check_size(request: Request, sample: Job) -> None:
     given = set(map(key_of, request.overrides))
     params = (sample.hydra["sweeper"].get("params") or {}).items()
     from_file = [f"{key}={value}" for key, value in params if key_of(key) not in given]
+    if not plugin_of(sample, "sweeper"):
+        _check_size(request, from_file)
+    return run_through_plugins(request, sample) if plugin else run_grid(request, from_file)
+
+
+def _check_size(request: Request, from_file: list[str]) -> None:
     if (count := count_jobs(request.overrides + from_file)) > MAX_JOBS:
         keys = ", ".join([*request.varied, *map(key_of, from_file)])
         raise UserError(

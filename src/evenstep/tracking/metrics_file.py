@@ -4,10 +4,21 @@ import json
 import math
 import mmap
 import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 Row = dict[str, Any]
+
+# A metric whose name holds one of these is minimized, unless the config or the task says otherwise.
+_LOWER_IS_BETTER = re.compile(
+    r"loss|error|perplexity|(?<![a-z])(bits|err|mae|mape|r?mse|wer|cer|ppl|nll|bpb|bpc|fid)(?![a-z])"
+)
+
+
+def guessed_mode(metric: str) -> Literal["min", "max"]:
+    return "min" if _LOWER_IS_BETTER.search(metric.lower()) else "max"
 
 
 def finite(row: Row) -> Row:
@@ -15,10 +26,15 @@ def finite(row: Row) -> Row:
     return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
 
 
-def read_rows(path: Path) -> list[Row]:
+def each_row(path: Path) -> Iterator[Row]:
     """Leaves out a line that is being written, or that a crash cut short."""
-    lines = path.read_bytes().splitlines() if path.exists() else []
-    return [row for line in lines if (row := _parse(line)) is not None]
+    if path.exists():
+        with path.open("rb") as file:
+            yield from (row for line in file if (row := _parse(line)) is not None)
+
+
+def read_rows(path: Path) -> list[Row]:
+    return list(each_row(path))
 
 
 def count_damaged_lines(path: Path) -> int:

@@ -18,7 +18,7 @@ from evenstep.storage import DamagedFile, read_json, write_json, write_text
 
 FORMAT = 1
 
-Status = Literal["running", "finished", "interrupted", "failed"]
+Status = Literal["running", "finished", "interrupted", "failed", "pruned"]
 
 # Ranks whose launcher was killed need a moment to save and exit.
 _SECONDS_TO_WAIT_FOR_LOCK = 2.0

@@ -16,7 +16,7 @@ from typing import Any
 
 from evenstep.signals import STOP_SIGNALS, when_orphaned
 from evenstep.storage import read_json, write_json
-from evenstep.tracking.metrics_file import Row, read_rows
+from evenstep.tracking.metrics_file import Row, each_row
 
 _FORMAT = 1
 
@@ -36,7 +36,7 @@ def main() -> None:
     sent = read_json(mark, _FORMAT)["step"] if mark.exists() else -1
     if not run.offline:
         sent = run.summary.get("step", -1) if run.resumed else -1
-    for row in read_rows(folder / "metrics.jsonl"):
+    for row in each_row(folder / "metrics.jsonl"):
         if sent < row["step"] <= start["step"]:
             sent = _log(run, row)
 
@@ -63,7 +63,7 @@ def main() -> None:
     offline = run.offline
     if summary["status"] == "interrupted":
         run.mark_preempting()  # with an exit code above 0, wandb then shows it as pre-empted
-    run.finish(exit_code={"finished": 0, "interrupted": 75}.get(summary["status"], 1))
+    run.finish(exit_code={"finished": 0, "pruned": 0, "interrupted": 75}.get(summary["status"], 1))
     if offline:
         write_json(mark, {"format": _FORMAT, "step": sent})
         _info(f"wandb logged offline. To upload: {sync}")

@@ -1,13 +1,13 @@
 """The best validation so far, and early stopping."""
 
 import math
-import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from evenstep.clock.durations import DurationText, parse_duration
 from evenstep.clock.plan import Plan, in_records
 from evenstep.errors import UserError, nearest
+from evenstep.tracking.metrics_file import guessed_mode
 from evenstep.training.task import Task
 
 
@@ -20,12 +20,6 @@ class BestConfig:
     patience: DurationText | None = None
 
 
-# A metric whose name holds one of these is minimized, unless the config or the task says otherwise.
-_LOWER_IS_BETTER = re.compile(
-    r"loss|error|perplexity|(?<![a-z])(bits|err|mae|mape|r?mse|wer|cer|ppl|nll|bpb|bpc|fid)(?![a-z])"
-)
-
-
 class Best:
     def __init__(self, config: BestConfig, task: Task, plan: Plan) -> None:
         self.metric = config.metric or task.best_metric
@@ -33,7 +27,7 @@ class Best:
         stated = config.mode or (task.best_mode if is_tasks else None)
         if stated not in ("min", "max", None):
             raise UserError(f'the task\'s best_mode is {stated!r}, but it must be "min" or "max".')
-        self.mode = stated or ("min" if _LOWER_IS_BETTER.search(self.metric.lower()) else "max")
+        self.mode = stated or guessed_mode(self.metric)
         self.mode_is_guessed = stated is None and not self.metric.endswith("/loss")
         self.plan, self.patience = plan, None
         if config.patience is not None:

@@ -50,6 +50,8 @@ class Run:
     next_log: int = 0
     validation_pending: bool = False  # this step's validation was interrupted, and is still to do
     stopped: bool = False  # by a hook
+    should_prune: Callable[[int, float], bool] | None = None  # in a search; rank 0's answer counts
+    pruned: bool = False
 
     @property
     def ends_early(self) -> bool:
@@ -124,6 +126,13 @@ class Run:
         if isinstance(curve := self.learner.lr_curve, Plateau):
             curve.follow([*curve.scores, scores.get(self.best.metric, math.nan)], self.best.mode)
         return self.best.consider(self.step, scores)
+
+    def ask_pruner(self, scores: dict[str, float]) -> None:
+        if self.should_prune is not None:
+            number = self.plan.validation.count_until(self.step)
+            with self.ranks.share_errors():
+                answer = self.should_prune(number, scores.get(self.best.metric, math.nan))
+            self.pruned = self.ranks.broadcast(answer)
 
     def check_state_is_loadable(self) -> None:
         """Refuses now what a save would refuse later, when more training would be lost."""

@@ -29,16 +29,17 @@ class ShardFolder:
         """A collective of `writers`. On rank 0 it returns the state as the `.pt` file holds it."""
         from torch.distributed import checkpoint
 
-        tensors: dict[str, torch.Tensor] = {}
-        names: dict[int, str] = {}  # a tied weight is written once
-        entries = []
-
-        def take_out(path: list[Any], tensor: torch.Tensor) -> None:
-            name = names.setdefault(id(tensor), "/".join(map(str, path)))
+        found: list[tuple[list[Any], torch.Tensor]] = []
+        state = map_with_paths(state, is_dtensor, lambda *each: found.append(each))
+        # A tied weight is written once. Rank 0 names it, since a rank with no rows sees no tie.
+        first: dict[int, str] = {}
+        names = writers.broadcast(
+            [first.setdefault(id(t), "/".join(map(str, p))) for p, t in found]
+        )
+        tensors, entries = {}, []
+        for name, (path, tensor) in zip(names, found, strict=True):
             tensors[name] = tensor
             entries.append([path, name, list(tensor.shape), tensor.dtype])
-
-        state = map_with_paths(state, is_dtensor, take_out)
         writer = checkpoint.HuggingFaceStorageWriter(str(self.path), save_distributed=True)
         try:
             checkpoint.save(tensors, storage_writer=writer, process_group=writers.host_group)

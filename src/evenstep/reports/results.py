@@ -1,0 +1,62 @@
+"""Finds the runs in a folder, and reads how each did."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from evenstep.errors import UserError
+from evenstep.reports.curves import Curve, read_curves
+from evenstep.tracking.run_folder import RunFolder
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    folder: RunFolder
+    status: str
+    summary: dict[str, Any]
+    sweep: str | None = None
+    curves: dict[str, Curve] = field(default_factory=dict)
+    step: int | None = None
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> "Result":
+        """A run that cannot be read is listed as such, and hides no other."""
+        try:
+            sweep, summary = folder.read("run").get("sweep"), folder.read("summary")
+        except UserError as error:
+            return cls(folder, "unreadable", {"error": str(error)})
+        status = summary.get("status", "running")
+        status = "killed" if status == "running" and not folder.is_in_use() else status
+        return cls(folder, status, summary, sweep, *read_curves(folder.metrics))
+
+    @property
+    def objective(self) -> tuple[str, str] | None:
+        """The metric that chose its best.pt, and the direction."""
+        if best := self.summary.get("best"):
+            return best["metric"], best["mode"]
+        has_validated = any(name.startswith("val") for name in self.curves)
+        return ("train/loss", "min") if self.status == "finished" and not has_validated else None
+
+    def best(self, metric: str, mode: str) -> float | None:
+        return self.curves[metric].best(mode) if metric in self.curves else None
+
+    def last(self, metric: str) -> float | None:
+        return self.curves[metric].last if metric in self.curves else None
+
+    def median(self, metric: str) -> float | None:
+        return self.curves[metric].median() if metric in self.curves else None
+
+
+def find_runs(folder: Path) -> list[Path]:
+    """The folder itself if it is a run, and else the runs at any depth under it."""
+    if (folder / "run.json").exists():
+        return [folder]
+    found, seen = [], set()
+    for path, inner, files in os.walk(folder, followlinks=True):
+        is_new = (real := Path(path).resolve()) not in seen
+        seen.add(real)
+        own = ("checkpoints", "media", "wandb") if "run.json" in files else ()
+        inner[:] = sorted(name for name in inner if is_new and name[0] != "." and name not in own)
+        found += [Path(path)] if is_new and "run.json" in files else []
+    return found
