@@ -14,6 +14,7 @@ LAYERS = [
     [
         "errors",
         "environment",
+        "imports",
         "rng",
         "signals",
         "names",

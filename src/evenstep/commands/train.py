@@ -5,6 +5,7 @@ import os
 from typing import TYPE_CHECKING
 
 from evenstep.commands.command import Command
+from evenstep.imports import import_torch
 
 if TYPE_CHECKING:
     from evenstep.config.request import Request
@@ -17,6 +18,7 @@ def train(_options: argparse.Namespace, arguments: list[str]) -> int:
 
 
 def start(request: "Request") -> int:
+    import_torch()
     if request.multirun and not request.printing:
         from evenstep.sweeps.start import start_sweep
 

@@ -27,6 +27,7 @@ from evenstep.experiment.record_checks import Findings, check_records
 from evenstep.experiment.resume import ResumeState, check_checkpoint, find_resume_state
 from evenstep.experiment.run_files import start_tracking
 from evenstep.experiment.wiring import Experiment, build_experiment, build_run
+from evenstep.imports import import_optimizers
 from evenstep.sources.contents import Contents, contents_of_splits
 from evenstep.tracking.console import Console
 from evenstep.tracking.mirror import Mirror
@@ -51,6 +52,7 @@ def run_attempt(job: Job, ranks: Ranks, on_hang: Callable[[Exception], None]) ->
         cleanup.enter_context(teeing(log, f"[{job.name}] " if job.side_by_side else ""))
         if not configure_logging(job.hydra):
             cleanup.enter_context(showing_logs(log, job.hydra["verbose"]))
+        import_optimizers()
         cleanup.enter_context(factory.torch_switches())
         watchdog = Watchdog(ranks, job.deadline, on_hang)
         cleanup.enter_context(watchdog.watching())

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from evenstep.errors import SharedError, StorageError
+from evenstep.imports import import_torch
 from evenstep.launch.failures import append_to_log, is_lost_peer, report
 from evenstep.signals import STOP_SIGNALS, watch
 from evenstep.storage import write_text
@@ -149,6 +150,7 @@ def main(exchange: Path) -> None:
     watch(lambda: not exchange.exists(), lambda: os._exit(1))
     is_rank_zero = os.environ["RANK"] == "0"
 
+    import_torch()
     from evenstep.config.job import Job
     from evenstep.tracking.output import teeing
 

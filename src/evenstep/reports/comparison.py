@@ -63,7 +63,7 @@ class Comparison:
         rows = []
         for each in self.results:
             own = metric or self._metric_of([each])
-            row = [*self.cells[each], each.status, each.step, *[own][:is_mixed]]
+            row: list[Any] = [*self.cells[each], each.status, each.step, *[own][:is_mixed]]
             row += [each.best(own, self.mode(own)), each.last(own)]
             row += [each.median("perf/records_per_s"), each.median("perf/data_wait")]
             rows.append([*row, self.path_of(each)])

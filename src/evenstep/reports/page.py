@@ -69,7 +69,8 @@ def write_page(comparison: Comparison, metric: str | None = None) -> Path:
     scripts = (here / f"{name}.js" for name in ("elements", "chart", "page"))
     page = page.replace("/* scripts */", "\n".join(p.read_text(encoding="utf-8") for p in scripts))
     # With no `<` in it, nothing in the data can end its element.
-    page = page.replace("/* data */", json.dumps(data, separators=",:").replace("<", r"\u003c"))
+    text = json.dumps(data, separators=(",", ":")).replace("<", r"\u003c")
+    page = page.replace("/* data */", text)
     write_text(path := comparison.folder / PAGE, page)
     return path
 

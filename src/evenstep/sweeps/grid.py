@@ -25,7 +25,8 @@ class _Stopped(BaseException):
 
 def run_grid(request: Request, from_file: list[str]) -> int:
     """`from_file` holds the sweeps of `hydra.sweeper.params`."""
-    started, folder, seen = time.time(), None, set()
+    started, folder = time.time(), None
+    seen: set[Path] = set()
 
     def start(job: Job) -> None:
         nonlocal folder

@@ -5,19 +5,18 @@ import os
 import signal
 
 import numpy as np
-import torch
 
 import evenstep.sweeps.slots  # noqa: F401
+from evenstep.imports import import_optimizers
 from evenstep.loaders.kernel import gather
 from evenstep.signals import STOP_SIGNALS, unless_nohup
 
 # Nothing here may start CUDA, or no forked job could use it. With this, `is_available` does not.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
-# The first optimizer imports torch's compiler, which takes seconds.
-torch.optim.SGD([torch.nn.Parameter(torch.empty(0))])
+import_optimizers()
 
-# So does numba, when it first runs a kernel.
+# numba imports most of itself when it first runs a kernel.
 _image, _zeros = np.zeros((1, 1, 1, 1), np.uint8), np.zeros((1, 3), np.int64)
 gather(_image, _zeros[0], _zeros, np.zeros((2, 1), np.float32), _image.astype(np.float32))
 
