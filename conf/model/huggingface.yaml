@@ -4,5 +4,6 @@ name: distilbert/distilgpt2
 head: causal_lm  # or classification, which needs num_classes
 num_classes: null
 pretrained: true
+tokenizer: ${oc.select:dataset.tokenizer,null}  # only checked against the model; null skips that
 config: {}  # changes to its config, such as {n_layer: 2}
 lora: null  # peft's LoraConfig, such as {r: 8, lora_alpha: 16}

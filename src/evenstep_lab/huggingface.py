@@ -21,6 +21,7 @@ def transformers_model(
     pretrained: bool = True,
     config: dict[str, Any] | None = None,
     lora: dict[str, Any] | None = None,
+    tokenizer: str | None = None,
 ) -> nn.Module:
     """A transformers model, in fp32 unless `config` has a `dtype`.
 
@@ -31,6 +32,7 @@ def transformers_model(
         pretrained: Whether to load its weights.
         config: Changes to its config.
         lora: The arguments of peft's `LoraConfig`. Only the adapters and a new head are trained.
+        tokenizer: The data's. A pretrained model refuses one with a vocabulary of another size.
     """
     if find_spec("transformers") is None or (lora is not None and find_spec("peft") is None):
         raise missing_extra("model=huggingface", "huggingface")
@@ -52,6 +54,8 @@ def transformers_model(
     for key in (key for key in changes if not hasattr(plain, key) and key != "attn_implementation"):
         raise UserError(f"model.config.{key} is no key of {name}.\n{nearest(key, plain.to_dict())}")
     settings = make(name, **changes)
+    if pretrained and tokenizer not in (None, name):
+        _check_vocabulary(name, settings.get_text_config().vocab_size, str(tokenizer))
     kind: Any = (
         transformers.AutoModelForCausalLM
         if is_lm
@@ -69,6 +73,15 @@ def transformers_model(
 
     task_type = "CAUSAL_LM" if is_lm else "SEQ_CLS"
     return peft.get_peft_model(model, peft.LoraConfig(**{"task_type": task_type, **lora}))
+
+
+def _check_vocabulary(name: str, size: int, tokenizer: str) -> None:
+    tokens = len(load_tokenizer(tokenizer))
+    if not 0.9 * size <= tokens <= size:  # many models pad their embeddings a little
+        raise UserError(
+            f"dataset.tokenizer={tokenizer} has {tokens:,} tokens, but {name} was trained on "
+            f"{size:,}.\nSet dataset.tokenizer={name}, or model.tokenizer=null if you mean it."
+        )
 
 
 class CausalLM:

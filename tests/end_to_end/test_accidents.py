@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -149,6 +150,9 @@ def test_a_run_that_never_saved_starts_again(cli, monkeypatch):
 class Meddling(Stoppable):
     def loss(self, model, batch):
         if self.calls == 5 and (what := os.environ.get("TOY_MEDDLE")):
+            for thread in threading.enumerate():  # or its files would get in the way of rmtree
+                if thread.name == "evenstep-save":
+                    thread.join()
             if what == "move":
                 Path("run").rename("moved")
             else:

@@ -82,7 +82,9 @@ def sweep():
 
     def check():
         jobs = sorted(Path("sweep").glob("seed-*"))
-        assert len(jobs) == 3 and contents(finished) == before
+        after = contents(finished)
+        del after[finished / "report.html"]  # which the sweep's page links to
+        assert len(jobs) == 3 and after == before
         assert [each["step"] for each in read_json(stopped / "run.json")["sittings"]] == [0, 25]
         for job in jobs:
             assert_ends_as_the_release_did(job)

@@ -17,7 +17,8 @@ from support.texts import word_tokenizer
 from evenstep_lab.huggingface import CausalLM, transformers_model
 
 transformers = pytest.importorskip("transformers")
-pytest.importorskip("peft"), pytest.importorskip("datasets")
+peft = pytest.importorskip("peft")
+pytest.importorskip("datasets")
 
 WORDS = [f"w{number}" for number in range(20)]
 NO_DROPOUT = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)
@@ -149,10 +150,22 @@ def test_lora_saves_only_what_it_trains_resumes_and_exports(cli, refused):
     torch.testing.assert_close(logits, evenstep.load("run")(ids).logits)
     assert not logits.allclose(transformers_model("tiny")(ids).logits, atol=1e-4)
 
+    evenstep.load("run").save_pretrained("adapter")
+    adapted = peft.PeftModel.from_pretrained(transformers_model("tiny"), "adapter")
+    torch.testing.assert_close(adapted(ids).logits, logits)
+
     transformers_model(
         "gpt2", pretrained=False, config=TINY["gpt2"] | {"vocab_size": 22}
     ).save_pretrained("tiny")
     assert "is not the one that it was trained with" in refused("eval", "run")
+
+
+def test_a_pretrained_model_refuses_another_vocabulary(cli, refused):
+    plan = "plan", *pretrained("gpt2"), "model=huggingface", "task=causal_lm", "dataset=tokens"
+    plan += "dataset.context=8", "batch_size=2"
+    fix = f"dataset.tokenizer={Path('tiny').absolute()}"
+    assert f"Set {fix}" in refused(*plan)
+    assert f"by {fix}" in cli(*plan, fix).out
 
 
 def test_the_classification_recipe_learns_and_exports_its_classes(cli):

@@ -104,7 +104,8 @@ def test_the_language_model_recipe_learns(cli):
         "experiment=cifar10 batch_size=8",
         "experiment=imagenet dataset.root=photos {tiny} micro_batch_size=2 precision=fp32",
         "experiment=imagenet_trivial dataset.root=photos batch_size=4 micro_batch_size=2 "
-        "precision=fp32 augment.base.size=32 augment.base.start_size=16 lr.warmup=null",
+        "precision=fp32 augment.base.size=80 augment.base.start_size=64 lr.warmup=null "
+        "optimizer.lr=0.0001",
         "experiment=finetune dataset.root=photos {tiny} model.pretrained=false",
         *(
             f"augment={name}"

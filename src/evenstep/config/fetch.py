@@ -7,7 +7,7 @@ from pathlib import Path
 from evenstep.errors import UserError
 from evenstep.sources.index import cache_path
 from evenstep.storage import write_json
-from evenstep.stores import check_url
+from evenstep.stores.url import check_url
 from evenstep.tracking.mirror import download, mirrored_files, read_claim
 
 FORMAT = 1

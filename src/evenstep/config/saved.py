@@ -20,7 +20,7 @@ from evenstep.config.trees import Config, flatten
 from evenstep.errors import UserError
 from evenstep.names import is_under
 from evenstep.reports.columns import Values
-from evenstep.stores import is_url
+from evenstep.stores.url import is_url
 from evenstep.tracking.run_folder import RunFolder
 
 

@@ -9,7 +9,7 @@ from evenstep.config import identity
 from evenstep.config.job import Job
 from evenstep.errors import UserError
 from evenstep.experiment.resume import ResumeState, find_resume_state, listed_differences
-from evenstep.stores import Url
+from evenstep.stores.url import Url
 from evenstep.tracking.mirror import SUMMARY, UNFINISHED, Mirror, mirrored_files, read_claim
 from evenstep.tracking.run_folder import RunFolder
 from evenstep.training.checkpoints import Checkpoints

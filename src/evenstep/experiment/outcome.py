@@ -1,5 +1,6 @@
 """Runs the loop, and records and prints how it ended."""
 
+import shlex
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -51,6 +52,8 @@ def train_to_outcome(
         info(f"Pruned at step {run.step}. To finish it all the same: {command('resume', folder)}")
     elif status == "interrupted":
         info(f"Saved and stopped at step {run.step}. To resume: {command('resume', folder)}")
+        if run.saver.mirror is not None:
+            info(f"On another machine: evenstep resume {shlex.quote(str(run.saver.mirror.url))}")
     else:
         cause = "a hook called stop()" if run.stopped else "early stopping: best.patience"
         early = f" ({cause})" if run.step < run.plan.total_steps else ""

@@ -169,7 +169,7 @@ def _exact_notes(experiment: Experiment) -> list[str]:
     return [
         *notes,
         "exact: the bits are the same on any number of ranks. That takes up to "
-        f"{copies * size:,.2f} MiB more on each, for {copies:.3g} more copies of the "
+        f"{copies * size:,.2f} MiB more on each, which is {copies:.3g}x the "
         f"gradient.{threads}",
     ]
 

@@ -141,9 +141,14 @@ def describe_parallel(roots: Roots, blocks: Blocks, factory: Factory) -> tuple[s
         sizes = {names[0]: each.numel() for each, names in parameter_names(roots).items()}
         rest = sum(size for name, size in sizes.items() if not is_under(name, tuple(blocks)))
         if rest > sum(sizes.values()) / 2:
+            modules = (each for root in roots.values() for each in root.modules())
+            lists = (each for each in modules if isinstance(each, nn.ModuleList | nn.Sequential))
+            members = Counter(type(m).__name__ for each in lists for m in each if [*m.parameters()])
+            such_as = "".join(f", such as {name}" for name, _ in members.most_common(1))
             notes.append(
                 f"{rest / sum(sizes.values()):.0%} of the weights are in no block, and so are "
-                "whole on every rank during a step. parallel.blocks names the blocks' classes."
+                "whole on every rank during a step. parallel.blocks names the blocks' "
+                f"classes{such_as}."
             )
     if config.meta_init:
         own = " and then init_weights()" if hasattr(roots[""], "init_weights") else ""

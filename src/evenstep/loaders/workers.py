@@ -66,6 +66,9 @@ class Workers(Loader):
         if type(augment) is Transforms and self.feed.is_plain(ImageFiles):
             if self.feed.collate is None and (keys := as_resized_crop(augment.train)):
                 notes.append(f"These transforms load faster, with other draws, as: {keys}")
+                notes.append(
+                    "That validates on a centre crop of augment.val_crop of the short side."
+                )
         return notes
 
     def _shared_handles(self) -> list[str]:

@@ -87,7 +87,7 @@ def _check_git_holds_everything(project: Path, names: list[str]) -> None:
     unsaved = [line[3:] for line in status.stdout.splitlines()]
     if unsaved := unsaved or [name for name in names if name not in tracked]:
         raise UserError(
-            f"git does not hold {unsaved[0]} as it is now ({len(unsaved)} such file(s)), so an "
+            f"{len(unsaved)} file(s), such as {unsaved[0]}, have uncommitted changes, so an "
             "upgrade could not be undone.\nCommit first. An ignored file needs `git add --force`."
         )
 

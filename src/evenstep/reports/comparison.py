@@ -83,7 +83,9 @@ class Comparison:
             rows.append([*self._setting_cells(group[0]), *counts, own, *scores, ""])
             if own == (metric or self.metric) and best[0] is not None and not math.isnan(best[0]):
                 bests[number] = best[0] if self.mode(own) == "max" else -best[0]
-        if len(bests) > 1:
+        name = metric or self.metric
+        is_score = not (name == "lr" or name.startswith(("lr/", "perf/")) or "grad_norm" in name)
+        if len(bests) > 1 and is_score:
             rows[max(bests, key=bests.__getitem__)][-1] = "best"
         scored = (
             f"{kind}: {what}" for kind in ("best", "last", "test") for what in ("mean", "std")

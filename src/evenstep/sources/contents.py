@@ -21,7 +21,7 @@ from evenstep.sources.image_files import ImageFiles
 from evenstep.sources.index import stamps
 from evenstep.sources.labels import classes_of, targets_of
 from evenstep.sources.splits import Splits, is_iterable, length_of, unwrapped
-from evenstep.stores import is_url
+from evenstep.stores.url import is_url
 
 # Larger data is sampled at even intervals, so that a start stays quick.
 _MAX_BYTES = 256 * 2**20

@@ -18,7 +18,7 @@ from evenstep.sources.images import image_tensor
 from evenstep.sources.index import Index, Texts, cached, stamps
 from evenstep.sources.jpeg import Undecoded, plain_jpeg_size
 from evenstep.sources.remote import Piece, RemoteReader
-from evenstep.stores import check_url, is_url
+from evenstep.stores.url import check_url, is_url
 
 Target = int | torch.Tensor
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from evenstep.storage import replacing
-from evenstep.stores import Url, is_url
+from evenstep.stores.url import Url, is_url
 
 FORMAT = 2
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from evenstep.errors import UserError
 from evenstep.sources.index import cache_path
-from evenstep.stores import Url
+from evenstep.stores.url import Url
 
 FORMAT = 1
 REQUESTS = 32  # at once, in each process

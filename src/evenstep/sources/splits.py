@@ -1,5 +1,6 @@
 """The training, validation and test sets of a run."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -85,9 +86,11 @@ class Holdout:
             count = round(len(order) * self.val_fraction)
             picks = ((np.arange(count) + 0.5) * len(order) / max(count, 1)).astype(np.int64)
         if not 0 < len(picks) < len(order):
+            one = math.ceil(100 / len(order)) / 100
+            fix = f"Try dataset.val_fraction={one}" if len(order) > 1 else "It needs more data"
             raise UserError(
                 f"dataset.{self.key} of {len(order)} records leaves "
-                f"{'training' if len(picks) else 'validation'} empty. Change it."
+                f"{'training' if len(picks) else 'validation'} empty. {fix}."
             )
         return np.sort(np.delete(order, picks)), np.sort(order[picks])
 

@@ -26,7 +26,7 @@ class _Stopped(BaseException):
 def run_grid(request: Request, from_file: list[str]) -> int:
     """`from_file` holds the sweeps of `hydra.sweeper.params`."""
     started, folder = time.time(), None
-    seen: set[Path] = set()
+    seen: set[str] = set()
 
     def start(job: Job) -> None:
         nonlocal folder

@@ -147,7 +147,9 @@ class _Search:
         if not any(trial.state == optuna.trial.TrialState.COMPLETE for trial in ended):
             return status or EXIT_STATUS["failed"]
         best = self.study.best_trial
-        print(f"Best trial: {best.value:.4f} with {' '.join(_overrides(best.params))}")
+        equals = sum(each.value == best.value and each.state == best.state for each in ended) - 1
+        tie = f" (tied with {equals} more)" if equals else ""
+        print(f"Best trial: {best.value:.4f} with {' '.join(_overrides(best.params))}{tie}")
         return status
 
 

@@ -97,4 +97,4 @@ class Console:
         parts = [] if (epoch := ruler.epoch_after(step)) is None else [f"epoch {epoch:.2f}"]
         parts += [] if self._loss is None else [f"loss {self._loss:.4f}"]
         rate = records / max(time.monotonic() - self._started, 1e-9)
-        return ", ".join([*parts, f"{rate:,.0f} records/s"])
+        return ", ".join([*parts, f"{rate:,.{0 if rate >= 10 else 2}f} records/s"])

@@ -17,8 +17,8 @@ from typing import IO, Any
 
 from evenstep.errors import UserError
 from evenstep.storage import require_format
-from evenstep.stores import StoreError, Url
-from evenstep.stores.url import Stamp
+from evenstep.stores.client import StoreError
+from evenstep.stores.url import Stamp, Url
 from evenstep.tracking.run_folder import RunFolder
 
 FORMAT = 1

@@ -22,7 +22,7 @@ from evenstep.containers import map_tensors
 from evenstep.distributed.dtensors import is_dtensor, whole
 from evenstep.distributed.ranks import HOST_TIMEOUT, Ranks
 from evenstep.errors import SharedError, UserError, require_at_least
-from evenstep.stores import check_url
+from evenstep.stores.url import check_url
 from evenstep.tracking.mirror import Mirror
 from evenstep.tracking.tracker import Tracker
 from evenstep.training.checkpoints import SHARDS, WEIGHTS, Checkpoints

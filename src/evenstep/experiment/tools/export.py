@@ -39,11 +39,15 @@ def export_run(
         inputs = inputs_of(factory, plan, augment)
         with tempfile.TemporaryDirectory() as name:
             folder, header = Path(name), {"format": FORMAT}
+            tokenizer = saved.config["dataset"].get("tokenizer")
             if kind == "huggingface":
                 _save_pretrained(trained.load_one(factory.model(), weights, _CPU), plan, folder)
-                if isinstance(tokenizer := saved.config["dataset"].get("tokenizer"), str):
-                    if tokenizer != BYTES:
-                        load_tokenizer(tokenizer).save_pretrained(folder)
+                if tokenizer == BYTES:
+                    print(
+                        "Note: No tokenizer is saved: tokens are UTF-8 bytes, and 256 ends a text."
+                    )
+                elif isinstance(tokenizer, str):
+                    load_tokenizer(tokenizer).save_pretrained(folder)
             else:
                 state = trained.state
                 state = completed(state, factory.model()) if state["left_out"] else state
@@ -59,6 +63,8 @@ def export_run(
             write_json(folder / "model.json", header | origin | {"model": saved.config["model"]})
             write_json(folder / "classes.json", header | {"classes": plan["classes"]})
             steps = _preprocessing(augment, inputs, saved.config["augment"])
+            if isinstance(tokenizer, str):
+                steps = {"tokenizer": tokenizer}
             write_json(folder / "preprocessing.json", header | steps)
             try:
                 out.mkdir(parents=True, exist_ok=True)

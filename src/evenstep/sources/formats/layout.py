@@ -9,7 +9,7 @@ from typing import Any
 
 from evenstep.errors import UserError
 from evenstep.sources.image_files import SPLIT_NAMES, split_named
-from evenstep.stores import is_url
+from evenstep.stores.url import is_url
 
 SplitSources = dict[str, str | list[str] | None]
 

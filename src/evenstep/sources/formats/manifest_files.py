@@ -18,7 +18,7 @@ from evenstep.sources.formats.layout import (
 )
 from evenstep.sources.formats.tables import JSON_SUFFIXES, canonical
 from evenstep.sources.image_files import split_named
-from evenstep.stores import Url, is_url
+from evenstep.stores.url import Url, is_url
 
 # A kind of table is looked for only if there is none of the kinds before it.
 _KINDS = ((".csv", ".tsv"), JSON_SUFFIXES, (".txt",))

@@ -19,7 +19,7 @@ from evenstep.sources.formats.layout import (
     words_of,
 )
 from evenstep.sources.image_files import existing_root, split_named
-from evenstep.stores import check_url, is_url
+from evenstep.stores.url import check_url, is_url
 
 _NAME_THEM = "Name each split's shards, as in 'dataset.splits={train:train-*.tar,val:val-*.tar}'."
 

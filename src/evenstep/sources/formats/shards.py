@@ -17,7 +17,7 @@ from evenstep.sources.formats.shard_records import Groups, MemberKeys, Pairing
 from evenstep.sources.image_files import ImageFiles, labels_as_targets
 from evenstep.sources.index import Index, Texts, cached, pack
 from evenstep.sources.remote import REQUESTS, Piece
-from evenstep.stores import is_url
+from evenstep.stores.url import is_url
 
 _MOST_NUMBERED_CLASSES = 100_000
 

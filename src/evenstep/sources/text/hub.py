@@ -12,7 +12,7 @@ from evenstep.sources.formats.layout import HELD_OUT, glob_in, listed, split_in
 from evenstep.sources.formats.tables import read_table, simplified
 from evenstep.sources.image_files import SPLIT_NAMES, existing_root
 from evenstep.sources.index import cache_path
-from evenstep.stores import Url
+from evenstep.stores.url import Url
 
 _BUILDERS = {".parquet": "parquet", ".jsonl": "json", ".json": "json", ".ndjson": "json"}
 _BUILDERS |= {".csv": "csv", ".tsv": "csv", ".txt": "text", ".arrow": "arrow"}

@@ -23,7 +23,7 @@ from evenstep.sources.index import cache_path
 from evenstep.sources.remote import Piece, RemoteReader
 from evenstep.sources.text.tokenizer import identity_of
 from evenstep.storage import read_json, replacing, write_json
-from evenstep.stores import is_url
+from evenstep.stores.url import is_url
 
 FORMAT = 1
 PIECE = 2000  # documents

@@ -20,7 +20,7 @@ from evenstep.sources.text.hub import Source, SplitNames, local_files
 from evenstep.sources.text.huggingface import IGNORED
 from evenstep.sources.text.token_cache import Read, RemoteTokens, TokenCache, token_cache
 from evenstep.sources.text.tokenizer import identity_of, load_tokenizer
-from evenstep.stores import is_url
+from evenstep.stores.url import is_url
 
 Batch = dict[str, torch.Tensor]
 
@@ -106,6 +106,8 @@ def tokens(
 
     cache = token_cache(json.dumps([origin, columns, identity_of(own)]), own, opened)
     where = [f"The tokens of dataset.{split} are in {cache.folder}."] if documents is None else []
+    if split == "train" and documents is None:
+        where.append(f"A record is a row of {context:,} tokens, by dataset.tokenizer={tokenizer}.")
     return rows_of(cache, notes + where)
 
 
