@@ -96,6 +96,15 @@ def test_a_missing_empty_or_wrong_column_is_named(options, said):
         tokens("bytes", 2, root=root, **options)
 
 
+@pytest.mark.parametrize("other", ["Good", " good ", "good."])
+def test_two_spellings_of_a_label_are_two_classes_only_if_listed(other):
+    root = jsonl("texts.jsonl", text=["a", "b"], label=["good", other])
+    keys = {"root": root, "text_column": "text", "label_column": "label", "tokenizer": "bytes"}
+    with pytest.raises(UserError, match="holds both"):
+        huggingface("train", **keys)
+    assert huggingface("train", **keys, classes=["good", other]).targets.tolist() == [0, 1]
+
+
 def test_files_are_told_apart_by_their_names():
     for name in ("train-1", "train-2", "valid"):
         put(f"data/{name}.txt", name)

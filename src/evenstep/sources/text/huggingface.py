@@ -1,5 +1,6 @@
 """`dataset=huggingface`: texts or images with their labels, map-style or streaming."""
 
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -224,6 +225,14 @@ def _sorted_labels(rows: Any, column: str) -> list[str]:
     if any(isinstance(each, float) for each in values):
         raise UserError(f"dataset.label_column={column} holds fractions, and must hold classes.")
     names = sorted(map(str, values))
+    spellings: dict[str, str] = {}
+    for name in names:
+        plain = unicodedata.normalize("NFKC", name).casefold().strip().rstrip(".")
+        if (other := spellings.setdefault(plain, name)) != name:
+            raise UserError(
+                f"dataset.label_column={column} holds both {other!r} and {name!r}.\n"
+                "Spell them alike or, if they are two classes, list all in dataset.classes."
+            )
     return (
         sorted(names, key=int)
         if all(each.removeprefix("-").isdecimal() for each in names)
