@@ -65,6 +65,9 @@ class Scored(Stoppable):
     def evaluate(self, model, batch):
         return {"loss": functional.cross_entropy(model(batch[0]), batch[1], reduction="sum")}
 
+    def predict(self, model, batch):
+        return {"logit": model(batch[0])}
+
 
 class TwoPhases(Scored):
     def __init__(self):
@@ -179,9 +182,9 @@ def test_the_other_commands_read_sharded_checkpoints_and_a_save_needs_all_its_sh
     for run in ("whole", "apart"):
         assert json.loads(cli("eval", run, "--json").out)["val/loss"] == pytest.approx(loss)
         cli("predict", run, "inputs.yaml", f"--out={run}.csv")
-        cli("export", run, f"--out={run}.safetensors")
+        cli("export", run, f"--out={run}_export")
         cli("fork", run, "schedule.length=12batches", f"hydra.run.dir={run}_fork")
-    for suffix in (".csv", ".safetensors"):
+    for suffix in (".csv", "_export/model.safetensors"):
         assert Path(f"whole{suffix}").read_bytes() == Path(f"apart{suffix}").read_bytes()
     assert_close("apart_fork", "whole_fork", tolerance=0)
 
@@ -190,7 +193,7 @@ def test_the_other_commands_read_sharded_checkpoints_and_a_save_needs_all_its_sh
     next(shards.glob("step-8-*/*.safetensors")).unlink()
     printed = cli("resume", "whole", "schedule.length=12batches").out
     assert "missing or damaged. Falling back to step-6.pt" in printed
-    assert_close("whole", "whole_fork", tolerance=1e-5)
+    torch.testing.assert_close(weights("whole"), weights("whole_fork"), rtol=0, atol=1e-5)
     shutil.rmtree("apart/checkpoints/shards")
     assert "missing or damaged" in refused("eval", "apart")
 

@@ -131,7 +131,7 @@ function drawing(metric, axis, lines, x, y) {
 }
 
 function save(svg, metric, lines) {
-  const width = Math.max(BOX.width, BOX.left + 30 + 6 * most(lines.map((line) => line.label.length)));
+  const width = Math.max(BOX.width, BOX.left + 30 + 7 * most(lines.map((line) => line.label.length)));
   const height = BOX.height + 6 + 15 * lines.length;
   lines.forEach((line, n) => {
     const top = BOX.height + 12 + 15 * n;

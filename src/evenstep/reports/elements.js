@@ -2,7 +2,10 @@
 // Elements, numbers and tables.
 const data = JSON.parse(document.getElementById("data").textContent);
 const SHAPES = ["svg", "g", "path", "line", "text", "circle", "rect", "clipPath"];
-const COLOURS = ["#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#8a8a8a", "#8e5fd3"];
+const COLOURS = [
+  "#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#8a8a8a", "#8e5fd3",
+  "#e6195f", "#7a4a1e", "#a8c400", "#3a2fa0", "#00c9c0", "#8c0f45", "#ff9e8a", "#3d6b1f",
+];
 
 // Strings among the children become text nodes, so nothing in the data is ever markup.
 function make(tag, attributes = {}, ...children) {

@@ -69,7 +69,7 @@ function draw() {
   const band = data.runs.length > data.settings.length ? "A line is the mean over seeds, and its band one std each way." : "";
   const log = button("log scale", { isLog: !state.isLog }, state.isLog);
   controls.replaceChildren("Against", ...axes, log, make("span", { class: "note" }, band));
-  const rank = (name) => (name === (view.metric ?? data.metric) ? -1 : name.startsWith("perf/") ? 2 : name === "lr" ? 1 : 0);
+  const rank = (name) => (name === (view.metric ?? data.metric) ? -1 : name.startsWith("perf/") ? 2 : /^lr|grad_norm/.test(name) ? 1 : 0);
   const metrics = data.views.slice(1).map(({ metric }) => metric).sort((a, b) => rank(a) - rank(b));
   charts.replaceChildren(...metrics.map((metric) => chart(metric, state)));
 }

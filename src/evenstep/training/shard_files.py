@@ -87,6 +87,8 @@ class Stored:
         """Into a DTensor it reads only this rank's rows."""
         from torch.distributed import checkpoint
 
+        # torch warns of no_dist=True, although it is asked for.
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
         target = torch.empty(self.shape, dtype=self.dtype) if target is None else target
         try:
             checkpoint.load({self.name: target}, storage_reader=self.folder.reader, no_dist=True)
