@@ -162,7 +162,7 @@ def test_mixed_precision_noise_and_copies_across_nodes_resume_to_the_bit(cli):
         assert_close(f"broken_{name}", f"whole_{name}", tolerance=0)
         losses = [column(f"{kind}_{name}", "train/loss") for kind in ("whole", "ddp")]
         assert losses[0] == pytest.approx(losses[1], rel=1e-5 if name == "copies" else 0.05)
-    assert len(list(Path("whole_copies/checkpoints/shards").glob("step-8-*/*.safetensors"))) == 2
+    assert len(list(Path("whole_copies/checkpoints/shards").glob("step-4-*/*.safetensors"))) == 2
 
 
 @pytest.mark.slow

@@ -178,7 +178,7 @@ def test_a_pruned_trial_is_done_and_a_resume_gives_it_the_bits_of_a_whole_run(cl
     search = "train", "-m", *base, "search=optuna", "hydra.sweep.dir=sweep", "search.trials=3"
     search += "search.pruner=successive_halving", "optimizer.lr=tag(log,interval(1e-5,0.1))"
     cli(*search)
-    pruned = [job for job in jobs() if summary(job)["status"] == "pruned"]
+    pruned = [job for job in jobs("sweep").values() if summary(job)["status"] == "pruned"]
     study = optuna.load_study(study_name=None, storage=study_storage(Path("sweep")))
     assert [each.state.name for each in study.trials].count("PRUNED") == len(pruned) > 0
     before = summary(pruned[0])
