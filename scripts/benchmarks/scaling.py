@@ -108,29 +108,34 @@ def resume(rounds: int) -> None:
 
 
 def _until(sign: str, *arguments: str) -> float:
-    """Seconds until a Python command prints this."""
+    """Seconds until a Python command has written to a file that matches this pattern."""
     with tempfile.TemporaryDirectory() as folder:
-        start, command = time.perf_counter(), [sys.executable, "-u", *arguments]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=folder) as process:
-            next(line for line in process.stdout if sign in line)
+        start, command = time.perf_counter(), [sys.executable, *arguments]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, cwd=folder) as process:
+            while not any(path.stat().st_size for path in Path(folder).glob(sign)):
+                if process.poll():
+                    raise SystemExit(f"{command} failed")
+                time.sleep(0.02)
             took = time.perf_counter() - start
             process.terminate()
-            process.communicate()
     return took
 
 
 def starts(rounds: int) -> None:
     train = "-m", "evenstep", "train", "schedule.log_every=1batch"
-    bare = "import torch; torch.optim.SGD([torch.nn.Parameter(torch.ones(1))]); print('made')"
-    grid = *train, "--multirun", "optimizer.lr=0.01,0.1"
+    bare = "import torch; torch.optim.SGD([torch.nn.Parameter(torch.ones(1))])"
+    grid = *train, "--multirun", "hydra.sweep.dir=sweep", "optimizer.lr=0.01,0.1"
     large = "optimizer.momentum=0.5,0.7,0.8,0.9", "seed=range(25)"
-    runs = {"train": lambda: _until("step 1/", *train), "torch": lambda: _until("made", "-c", bare)}
+    runs = {
+        "train": lambda: _until("run/metrics.jsonl", *train, "hydra.run.dir=run"),
+        "torch": lambda: _until("made", "-c", f"{bare}; open('made', 'w').write('yes')"),
+    }
     sweeps = {
-        "200 jobs": lambda: _until("started", *grid, *large),
-        "2 jobs": lambda: _until("started", *grid),
+        "200 jobs": lambda: _until("sweep/*/metrics.jsonl", *grid, *large),
+        "2 jobs": lambda: _until("sweep/*/metrics.jsonl", *grid),
     }
     compare("Seconds to the first step", runs, "torch", rounds)
-    compare("Seconds to a sweep's first job", sweeps, "2 jobs", rounds)
+    compare("Seconds to the first step of a sweep", sweeps, "2 jobs", rounds)
 
 
 def pruning(rounds: int) -> None:
