@@ -136,7 +136,7 @@ class ResizedCrop(Normalize):
         image = self.policy(ImageOps.mirror(image) if flipped else image, place)
         return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
-    def erase(self, images: torch.Tensor, place: Place) -> None:
+    def erase(self, images: torch.Tensor | np.ndarray, place: Place) -> None:
         """Random erasing of a normalized batch, in place, with torchvision's ranges."""
         if not (self.erasing and place.training):
             return

@@ -171,12 +171,11 @@ class Threads(Loader):
             if on_cpu:
                 moves = _MOVES[int(flipped)]
                 gather(pixels[None], _FIRST, moves, augment.scaling(3), out[slot : slot + 1])
+                augment.erase(out[slot : slot + 1], place)
             else:
                 out[slot] = pixels[:, :, ::-1] if flipped else pixels
 
         def finish() -> Loaded:
-            if on_cpu:
-                augment.erase(images, feed.place(positions, micro_batch.batch_start))
             batch = [images, torch.from_numpy(feed.source.targets[records])]
             return feed.deliver(batch, micro_batch, augmented=on_cpu)
 
