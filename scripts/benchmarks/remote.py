@@ -29,7 +29,7 @@ from evenstep.loaders import Threads
 from evenstep.sources import tar_shards
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
-from support.store import Proxy, free_port, serving
+from support.store import KEYS, Proxy, free_port, serving
 
 _SHARDS, _SECONDS = 16, 4
 
@@ -130,6 +130,7 @@ def photos(rounds: int) -> None:
         os.environ["TMPDIR"], os.environ["EVENSTEP_CACHE"] = scratch, f"{scratch}/cache"
         (data := Path(scratch, "data")).mkdir()
         size, port = _write(data), free_port()
+        os.environ |= KEYS  # the server makes its one account from them
         server = ["weed", "server", f"-dir={scratch}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
         with serving(
             [*server, "-master.telemetry=false", "-s3", f"-s3.port={port}"], port

@@ -16,6 +16,8 @@ _FAILURE = b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 0\r\nConnection
 _REFUSAL = b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
 _START = re.compile(rb"(GET|PUT|POST|HEAD|DELETE) /\S* HTTP/1\.1\r\n")
 
+KEYS = {"AWS_ACCESS_KEY_ID": "dummy-key", "AWS_SECRET_ACCESS_KEY": "dummy-secret"}
+
 
 class Proxy:
     """Set `delay` in seconds, `failing` as a share of the requests, or `refusing`."""
@@ -29,8 +31,7 @@ class Proxy:
         server = self._loop.run_until_complete(asyncio.start_server(self._serve, "127.0.0.1", 0))
         self.variables = {
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}",
-            "AWS_ACCESS_KEY_ID": "dummy-key",
-            "AWS_SECRET_ACCESS_KEY": "dummy-secret",
+            **KEYS,
             "AWS_REGION": "us-east-1",
             "AWS_EC2_METADATA_DISABLED": "true",
         }
@@ -39,7 +40,7 @@ class Proxy:
     def client(self):
         import boto3
 
-        keys = {name.lower(): self.variables[name] for name in self.variables if "_KEY" in name}
+        keys = {name.lower(): value for name, value in KEYS.items()}
         return boto3.client(
             "s3", "us-east-1", endpoint_url=f"http://127.0.0.1:{self._port}", **keys
         )

@@ -16,7 +16,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from evenstep.clock.durations import wall_time
-from evenstep.config.groups import check_package_headers, config_files
+from evenstep.config.groups import check_package_headers
 from evenstep.config.hydra_errors import explained
 from evenstep.config.hydra_runtime import as_typed, escaped, snapshot
 from evenstep.config.instantiate import target_of
@@ -67,7 +67,7 @@ def run_with_hydra(
     request: Request, run: Callable[[Job], Any], on_error: Callable[[Exception], None] | None = None
 ) -> None:
     """Has Hydra's sweeper and launcher, which may be plugins, call `run` on each job."""
-    folders, has_callbacks = JobFolders(request), _mentions_callbacks(request)
+    folders = JobFolders(request)
 
     def task(config: DictConfig) -> Any:
         try:
@@ -76,8 +76,7 @@ def run_with_hydra(
             if on_error is None:
                 raise
             return on_error(error)
-        if has_callbacks:
-            job.hydra["callbacks"] = _callbacks(request)
+        job.hydra["callbacks"] = _callbacks(request)
         if earlier := folders.earlier_run_of(job):
             job.remove_folder_if_empty()
             job = job.moved_to(earlier)
@@ -98,7 +97,7 @@ def run_with_hydra(
         arguments.append(
             f"hydra.searchpath=[{','.join(quoted(f'file://{f}') for f in others[1:])}]"
         )
-    if has_callbacks and not request.printing:  # or they would run around the composing
+    if not request.printing:  # or Hydra's callbacks would run around the composing
         arguments.append(_NO_CALLBACKS)
     arguments += [f"--config-dir={folder}" for folder in others[:1]] + request.printing
     arguments += ["--multirun"] if request.multirun else []
@@ -111,15 +110,8 @@ def run_with_hydra(
         sys.argv = argv
 
 
-def _mentions_callbacks(request: Request) -> bool:
-    """Reading them takes a second composition, which most commands are spared."""
-    files = (path for folder in request.folders for path in config_files(folder))
-    return "callbacks" in " ".join(request.overrides) or any(
-        b"callbacks" in f.read_bytes() for f in files
-    )
-
-
 def _callbacks(request: Request) -> Config:
+    """Takes a second composition, since the first has them turned off."""
     used = HydraConfig.get().overrides
     overrides = [
         each for each in as_typed(used.task) + as_typed(used.hydra) if each != _NO_CALLBACKS

@@ -29,6 +29,8 @@ from evenstep.tracking.run_folder import RunFolder
 
 _NOT_STARTED = "Stopped before training began."
 _SECONDS_BEFORE_SIGKILL = 5  # for the ranks that outlive a failed one
+# Otherwise glibc keeps the memory of each block that FSDP has gathered and freed.
+_RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**20)}
 
 
 class _StoppedEarly(BaseException):
@@ -48,10 +50,13 @@ def run_job(job: Job) -> Outcome:
 
 
 def _run(job: Job) -> Outcome:
-    launch = read_settings(job).launch
+    settings = read_settings(job)
+    launch = settings.launch
     launch.joining.device_of(launch.ranks - 1)
     if launch.ranks > 1 or launch.max_restarts:
-        return _Launcher(job, launch).run()
+        shards_ram = settings.parallel.kind == "fsdp" and not launch.gpus
+        with environment({**_RETURN_FREED_MEMORY, **os.environ} if shards_ram else {}):
+            return _Launcher(job, launch).run()
     if threads := job.env.get("OMP_NUM_THREADS"):  # torch read the variable when it was imported
         torch.set_num_threads(int(threads))
     with handling(STOP_SIGNALS, _stop_early):

@@ -57,7 +57,7 @@ class Tee:
         return len(text)
 
     def flush(self) -> None:
-        self._safely(self.stream.flush)
+        self._safely(lambda: self.stream.flush())  # `sys.stdout` may be None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.stream, name)
