@@ -63,9 +63,11 @@ def _transformed(sample: dict[str, Any]) -> Any:
 
 
 def _webdataset() -> Any:
+    import boto3
     import webdataset
 
-    urls = f"{os.environ['AWS_ENDPOINT_URL']}/data/shards/train-{{0..{_SHARDS - 1}}}.tar"
+    signed = partial(boto3.client("s3").generate_presigned_url, "get_object")
+    urls = [signed({"Bucket": "data", "Key": f"shards/train-{n}.tar"}) for n in range(_SHARDS)]
     dataset = webdataset.WebDataset(urls, resampled=True, shardshuffle=False).shuffle(1000)
     return DataLoader(
         dataset.map(_transformed), BATCH, num_workers=CORES, multiprocessing_context="fork"
@@ -75,6 +77,7 @@ def _webdataset() -> Any:
 def _litdata() -> Any:
     from litdata import StreamingDataLoader, StreamingDataset
 
+    os.environ["AWS_ALLOW_HTTP"] = "true"
     options = {"endpoint_url": os.environ["AWS_ENDPOINT_URL"]}
     dataset = StreamingDataset(
         "s3://data/chunks",

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -270,6 +271,12 @@ def test_other_workers_retrain_no_job_but_a_key_that_is_swept_always_counts(cli)
     assert len(jobs()) == 3
     cli("train", "-m", *TOY, "launch.time_limit=1hour,2hours", "hydra.sweep.dir=other")
     assert len(jobs("other")) == 2
+
+
+def test_a_run_needs_no_stdout(cli):
+    with redirect_stdout(None):
+        cli("train", *TOY, "hydra.run.dir=run")
+    assert "Finished at step" in Path("run/train.log").read_text()
 
 
 @slow
