@@ -76,8 +76,9 @@ def _webdataset() -> Any:
 
 def _litdata() -> Any:
     from litdata import StreamingDataLoader, StreamingDataset
+    from litdata.streaming import downloader
 
-    os.environ["AWS_ALLOW_HTTP"] = "true"
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = "true"  # it has no public switch for this
     options = {"endpoint_url": os.environ["AWS_ENDPOINT_URL"]}
     dataset = StreamingDataset(
         "s3://data/chunks",
