@@ -133,7 +133,8 @@ def test_make_passes_over_a_python_that_does_not_fit():
     Path("bin/python3").chmod(0o755)
     Path("bin/python3.12").symlink_to(sys.executable)
     make = shutil.which("make"), "-nf", ROOT / "Makefile", ".venv/bin/python"
-    printed = run("env", "-u", "MAKEFLAGS", "-u", "PYTHON", f"PATH={Path('bin').absolute()}", *make)
+    # An empty environment, since the `make` that runs the tests exports its own variables.
+    printed = run("env", "-i", f"PATH={Path('bin').absolute()}", *make)
     assert "python3.12 -m venv" in printed
 
 
