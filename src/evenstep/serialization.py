@@ -2,6 +2,8 @@
 
 import copy
 import io
+import os
+import threading
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any
@@ -20,11 +22,17 @@ _NUMPY_GLOBALS: list[Any] = [
     *(np.ndarray, np.dtype, np.empty(0).__reduce__()[0], np.float64(0).__reduce__()[0]),
     *{type(np.dtype(code)) for code in _NUMBERS + "U"},
 ]
+# torch's list of safe globals is the whole process's, so a background save's load that ends would
+# take NumPy off it under a load on the training thread. No worker is forked with the lock held.
+_LOADING = threading.Lock()
+os.register_at_fork(
+    before=_LOADING.acquire, after_in_parent=_LOADING.release, after_in_child=_LOADING.release
+)
 
 
 def load(file: Path | io.BytesIO, **options: Any) -> Any:
     """Also accepts NumPy's numbers, which ranks send each other and format 1 may hold."""
-    with torch.serialization.safe_globals(_NUMPY_GLOBALS):
+    with _LOADING, torch.serialization.safe_globals(_NUMPY_GLOBALS):
         return torch.load(file, weights_only=True, **options)
 
 

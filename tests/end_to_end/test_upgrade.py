@@ -46,7 +46,7 @@ def test_a_project_of_the_first_release_keeps_its_edits_passes_its_tests_and_res
     edits = {
         "src/my_birds/models.py": ("nn.ReLU(", "nn.SiLU("),
         "conf/optimizer/sgd.yaml": ("momentum: 0.9", "momentum: 0.8"),
-        "src/evenstep/rng.py": ("\n\n\ndef derive(", "\n\n\nMINE = 1\n\n\ndef derive("),
+        "src/evenstep/errors.py": ("import difflib\n", "import difflib  # mine\n"),
     }
     for name, change in edits.items():
         edit(name, *change)
