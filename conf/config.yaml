@@ -48,10 +48,11 @@ param_groups:
   layers: null  # the layers' names, from the input on; null takes the model's repeated blocks
 optimizers: {}  # more optimizers, as NAME: {_target_: ..., lr: ..., params: [modules]}
 test_at_end: false  # score best.pt on the test split when the run finishes
+accept: []  # checks whose refusal you waive, by the name that the refusal gives
 
 best:  # the metric that selects best.pt; null uses the task's default
   metric: null
-  mode: null  # min or max
+  mode: null  # min or max; needed unless the task states it, or the metric is well known
   patience: null  # early stopping: end the run after this long without a new best
 checkpoint:
   keep: 2  # how many recent checkpoints to keep, last.pt included
@@ -73,12 +74,14 @@ dataset:
   extra_val: {}  # more validation sets, by name
   lanes: null  # for a sharded iterable: so many readers in all, shared out over the ranks
   collate: null
-  val_fraction: 0
+  val_fraction: null  # null: the data's own validation split, or else default_val_fraction
+  default_val_fraction: null  # null: a tenth if there is a test split, and else nothing
   folds: null
   fold: 0
   split_seed: 0
-  mean: null  # for normalization; null uses ImageNet's
-  std: null
+  split_by: name  # or index, which ignores copies and groups
+  mean: ${pretrained:mean,null}  # for normalization: a pretrained model's; null is ImageNet's
+  std: ${pretrained:std,null}
 schedule:
   last_batch: carry  # or short, drop
   records_per_epoch: null

@@ -23,7 +23,7 @@ LAYERS = [
         "spreadsheets",
         "thread_pools",
     ],
-    ["interfaces", "storage", "serialization"],
+    ["refusals", "interfaces", "storage", "serialization"],
     ["clock", "distributed", "stores"],
     ["samplers"],
     ["sources"],

@@ -1,9 +1,11 @@
 # Photos of any size: random resized crop to 224, flip, normalize.
 _target_: evenstep.augment.ResizedCrop
-size: 224
+size: ${pretrained:size,224}  # a pretrained model's own, or else 224
+interpolation: ${pretrained:interpolation,bilinear}
 scale: [0.08, 1.0]
 flip: true
-val_crop: 0.875
+val_crop: ${pretrained:val_crop,0.875}
+val_mode: ${pretrained:val_mode,center}  # or squash
 policy: null  # or trivial_wide, randaugment
 policy_ops: 2  # for randaugment, as is the next
 policy_magnitude: 9

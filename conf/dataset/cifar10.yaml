@@ -13,5 +13,5 @@ test:
   root: ${dataset.root}
   download: ${dataset.download}
   split: test
-mean: [0.4914, 0.4822, 0.4465]
-std: [0.247, 0.2435, 0.2616]
+mean: ${pretrained:mean,[0.4914, 0.4822, 0.4465]}
+std: ${pretrained:std,[0.247, 0.2435, 0.2616]}

@@ -13,5 +13,5 @@ test:
   root: ${dataset.root}
   download: ${dataset.download}
   split: test
-mean: [0.5071, 0.4865, 0.4409]
-std: [0.2673, 0.2564, 0.2762]
+mean: ${pretrained:mean,[0.5071, 0.4865, 0.4409]}
+std: ${pretrained:std,[0.2673, 0.2564, 0.2762]}

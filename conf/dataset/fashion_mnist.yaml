@@ -13,5 +13,5 @@ test:
   root: ${dataset.root}
   download: ${dataset.download}
   split: test
-mean: [0.286]
-std: [0.353]
+mean: ${pretrained:mean,[0.286]}
+std: ${pretrained:std,[0.353]}

@@ -9,7 +9,13 @@ image_column: null  # images also need an augment, such as augment=imagenet
 label_column: null
 classes: null
 tokenizer: null  # a Hub name, a folder, or bytes
-max_length: 512
+max_length: null  # cuts texts to so many tokens; null refuses one that the model cannot take
+split_column: null  # null is `split`; false reads none
+group_column: null  # rows with one value of it, such as a patient, stay on one side of a holdout
+header: null  # the headings of a CSV or TSV file that has none
+delimiter: null  # one character, or tab
+encoding: null  # null is UTF-8
+quoting: null  # csv or none; null is none for tab-separated files, and else csv
 train: &split
   _target_: evenstep.sources.huggingface
   name: ${dataset.name}
@@ -23,6 +29,12 @@ train: &split
   classes: ${dataset.classes}
   tokenizer: ${dataset.tokenizer}
   max_length: ${dataset.max_length}
+  split_column: ${dataset.split_column}
+  group_column: ${dataset.group_column}
+  header: ${dataset.header}
+  delimiter: ${dataset.delimiter}
+  encoding: ${dataset.encoding}
+  quoting: ${dataset.quoting}
   split: train
 val: {<<: *split, split: val}
 test: {<<: *split, split: test}

@@ -16,6 +16,8 @@ label_separator: null
 image_dir: null  # the folder that the paths start from
 extension: null  # for paths that lack it
 cache_gb: null  # for a root such as s3://bucket/data: keep so much of it on this disk
+group_column: null  # rows with one value of it, such as a patient, stay on one side of a holdout
+delimiter: null  # one character, or tab
 train: &split
   _target_: evenstep.sources.manifest
   root: ${dataset.root}
@@ -33,6 +35,8 @@ train: &split
   image_dir: ${dataset.image_dir}
   extension: ${dataset.extension}
   cache_gb: ${dataset.cache_gb}
+  group_column: ${dataset.group_column}
+  delimiter: ${dataset.delimiter}
   split: train
 val: {<<: *split, split: val}
 test: {<<: *split, split: test}

@@ -8,8 +8,14 @@ context: 1024
 text_column: text
 prompt_column: null  # goes before the text, and is left out of the loss
 packing: stream  # or documents: whole ones, each attending only to itself
-too_long: refuse  # or truncate, skip
+too_long: refuse  # or split, truncate, skip
 cache_gb: null  # for a root such as s3://bucket/data: keep so much of it on this disk
+split_column: null  # null is `split`; false reads none
+group_column: null  # rows with one value of it, such as a patient, stay on one side of a holdout
+header: null  # the headings of a CSV or TSV file that has none
+delimiter: null  # one character, or tab
+encoding: null  # null is UTF-8
+quoting: null  # csv or none; null is none for tab-separated files, and else csv
 train: &split
   _target_: evenstep.sources.tokens
   name: ${dataset.name}
@@ -23,6 +29,12 @@ train: &split
   packing: ${dataset.packing}
   too_long: ${dataset.too_long}
   cache_gb: ${dataset.cache_gb}
+  split_column: ${dataset.split_column}
+  group_column: ${dataset.group_column}
+  header: ${dataset.header}
+  delimiter: ${dataset.delimiter}
+  encoding: ${dataset.encoding}
+  quoting: ${dataset.quoting}
   split: train
 val: {<<: *split, split: val}
 test: {<<: *split, split: test}

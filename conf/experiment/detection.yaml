@@ -8,8 +8,9 @@ defaults:
   - override /optimizer: adamw
   - override /callbacks: samples
 dataset:
-  train: {_target_: evenstep_lab.detection.BoxScenes, split: train, size: 8000}
-  val: {_target_: evenstep_lab.detection.BoxScenes, split: test, size: 400}
+  train: {_target_: evenstep_lab.detection.BoxScenes, split: fit, size: 8000}
+  val: {_target_: evenstep_lab.detection.BoxScenes, split: val, size: 400}
+  test: {_target_: evenstep_lab.detection.BoxScenes, split: test, size: 400}
   collate: {_target_: evenstep_lab.detection.collate}
   mean: [0.2]
   std: [0.25]

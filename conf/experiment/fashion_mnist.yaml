@@ -4,7 +4,7 @@ defaults:
   - override /dataset: fashion_mnist
 batch_size: 64
 dataset:
-  val_fraction: 0.05
+  default_val_fraction: 0.05
 model:
   width: 24
 task:

@@ -8,7 +8,7 @@ batch_size: 32
 param_groups:
   decay_norms_and_biases: false
 dataset:
-  val_fraction: 0.2  # set it to 0 if the folder has a val/ of its own
+  default_val_fraction: 0.2  # unless the folder has a val/ of its own
 augment:
   scale: [0.5, 1.0]
 cudnn_benchmark: true

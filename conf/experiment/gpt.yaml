@@ -23,6 +23,7 @@ dataset:
 model:
   name: llama
   pretrained: false
+  tokenizer: bytes
   config:
     vocab_size: ${data:vocabulary_size}
     hidden_size: 96

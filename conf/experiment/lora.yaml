@@ -10,7 +10,7 @@ dataset:
   tokenizer: ${model.name}
   context: 128
   packing: documents
-  too_long: truncate
+  too_long: split
 model:
   lora: {r: 8, lora_alpha: 16, target_modules: [c_attn], fan_in_fan_out: true}
 task:

@@ -8,8 +8,9 @@ defaults:
   - override /optimizer: adamw
   - override /callbacks: samples
 dataset:
-  train: {_target_: evenstep_lab.scenes.Scenes, split: train, size: 7200}
-  val: {_target_: evenstep_lab.scenes.Scenes, split: test, size: 400}
+  train: {_target_: evenstep_lab.scenes.Scenes, split: fit, size: 7200}
+  val: {_target_: evenstep_lab.scenes.Scenes, split: val, size: 400}
+  test: {_target_: evenstep_lab.scenes.Scenes, split: test, size: 400}
   mean: [0.2]
   std: [0.25]
 augment:

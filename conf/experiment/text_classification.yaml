@@ -10,8 +10,7 @@ dataset:
   text_column: text
   label_column: label
   tokenizer: ${model.name}
-  max_length: 128
-  val_fraction: 0.2  # set it to 0 if the data has a validation split of its own
+  default_val_fraction: 0.2  # unless the data has a validation split of its own
 model:
   name: distilbert/distilbert-base-uncased
   head: classification

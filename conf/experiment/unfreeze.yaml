@@ -6,12 +6,12 @@ defaults:
   - override /optimizer: adamw
   - override /schedule: by_batches
 dataset:
-  train: {_target_: evenstep_lab.unfreeze.fashion_subset, split: train, per_class: 20}
-  val: {_target_: evenstep_lab.unfreeze.fashion_subset, split: test, per_class: 100}
+  train: {_target_: evenstep_lab.unfreeze.fashion_subset, split: fit, per_class: 20}
+  val: {_target_: evenstep_lab.unfreeze.fashion_subset, split: val, per_class: 50}
   extra_val:
     dim:
       _target_: evenstep_lab.unfreeze.fashion_subset
-      split: test
+      split: val
       per_class: ${dataset.val.per_class}
       brightness: 0.5
 task: {_target_: evenstep_lab.unfreeze.WithConfusion, label_smoothing: 0.1}

@@ -1,7 +1,10 @@
 """Mistakes that the user can fix. They are printed without a traceback."""
 
 import difflib
+import shlex
+import sys
 from collections.abc import Iterable
+from importlib import metadata
 
 
 class UserError(Exception):
@@ -55,7 +58,20 @@ def missing_extra(choice: str, extra: str) -> UserError:
         choice: The config choice that needs it, such as `loader=dali`.
         extra: The pip extra that installs it.
     """
-    return UserError(
-        f"{choice} needs a package that is not installed.\n"
-        f'In the project\'s folder, run: pip install -e ".[{extra}]"'
+    # The packages themselves, since there may be no project folder to install from.
+    declared = (
+        line.partition(";")[::2]
+        for name in metadata.packages_distributions().get("evenstep", ["evenstep"])
+        for line in _requirements(name)
     )
+    needed = [package.strip() for package, marker in declared if f"'{extra}'" in marker]
+    what = sorted(set(needed)) or ["--editable", f".[{extra}]"]
+    command = shlex.join([sys.executable, "-m", "pip", "install", *what])
+    return UserError(f"{choice} needs the extra `{extra}`, which is not installed.\nRun: {command}")
+
+
+def _requirements(distribution: str) -> list[str]:
+    try:
+        return metadata.requires(distribution) or []
+    except metadata.PackageNotFoundError:  # a project of another name, installed from its folder
+        return []

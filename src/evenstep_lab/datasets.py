@@ -7,11 +7,12 @@ from typing import Any, Literal
 import numpy as np
 
 from evenstep.errors import UserError
-from evenstep.sources import ArrayDataset
+from evenstep.sources import ArrayDataset, hold_out
 from evenstep.sources.cifar import read_cifar_batch, read_cifar_names
 from evenstep.sources.idx import find_idx, read_idx
 
 Split = Literal["train", "test"]
+SampleSplit = Literal["train", "fit", "val", "test"]
 
 FASHION_CLASSES = (
     *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
@@ -19,13 +20,19 @@ FASHION_CLASSES = (
 )
 
 
-def fashion_sample(split: Split) -> ArrayDataset:
+def fashion_sample(split: SampleSplit) -> ArrayDataset:
     """The bundled sample of Fashion-MNIST: 5,000 training and 1,000 test images.
 
     Args:
-        split: `train` or `test`.
+        split: `train` or `test`. `fit` and `val` are the two parts that a default run makes of
+            `train`, for data that is derived from the sample.
     """
-    return fashion_mnist(str(Path(__file__).parent / "fashion_sample"), split, download=False)
+    if split == "train" or split == "test":
+        return fashion_mnist(str(Path(__file__).parent / "fashion_sample"), split, download=False)
+    whole = fashion_sample("train")
+    fit, val = hold_out(whole)
+    records = (fit if split == "fit" else val).indices
+    return ArrayDataset(whole.x[records], whole.targets[records], FASHION_CLASSES)
 
 
 def fashion_imbalanced(rarest: float = 0.02) -> ArrayDataset:

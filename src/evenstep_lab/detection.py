@@ -21,7 +21,7 @@ class BoxScenes(Scenes):
     """`Scenes`, with a box around what shows of each garment.
 
     Args:
-        split: The part of the sample that the garments come from, `train` or `test`.
+        split: The part of the sample that the garments come from, `fit`, `val` or `test`.
         size: The number of scenes.
     """
 

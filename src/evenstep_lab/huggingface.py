@@ -1,17 +1,26 @@
 """transformers' models, with LoRA through peft, and their tasks."""
 
+from collections.abc import Iterator
+from functools import partial
 from importlib.util import find_spec
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 
 from evenstep.errors import UserError, missing_extra, nearest
-from evenstep.sources import load_tokenizer
-from evenstep.training import Context
+from evenstep.sources import hub_commit, load_tokenizer
+from evenstep.training import Context, from_mean
 
+from evenstep_lab.language_probes import adds_losses, keeps_documents_apart
+from evenstep_lab.models import order_head
 from evenstep_lab.tasks import IGNORED, Classification
+
+_INPUTS = ("input_ids", "attention_mask", "position_ids")
 
 
 def transformers_model(
@@ -22,17 +31,21 @@ def transformers_model(
     config: dict[str, Any] | None = None,
     lora: dict[str, Any] | None = None,
     tokenizer: str | None = None,
+    classes: list[str] | None = None,
 ) -> nn.Module:
     """A transformers model, in fp32 unless `config` has a `dtype`.
 
     Args:
-        name: A Hub name or a folder. Without `pretrained`, a kind such as `gpt2` will do.
+        name: A Hub name, which may end in `@revision`, or a folder. Without `pretrained`, a kind
+            such as `gpt2` will do.
         head: What it predicts.
         num_classes: The number of outputs, for `classification`.
         pretrained: Whether to load its weights.
         config: Changes to its config.
         lora: The arguments of peft's `LoraConfig`. Only the adapters and a new head are trained.
-        tokenizer: The data's. A pretrained model refuses one with a vocabulary of another size.
+        tokenizer: The data's, which gives the end token. A pretrained model refuses one with a
+            vocabulary of another size.
+        classes: The data's. A trained head that has these labels is put in their order.
     """
     if find_spec("transformers") is None or (lora is not None and find_spec("peft") is None):
         raise missing_extra("model=huggingface", "huggingface")
@@ -47,13 +60,13 @@ def transformers_model(
             )
         changes["num_labels"] = num_classes
     is_kind = not pretrained and name in transformers.CONFIG_MAPPING
-    make: Any = (
-        transformers.AutoConfig.for_model if is_kind else transformers.AutoConfig.from_pretrained
-    )
-    plain = make(name)
+    repository, revision = (name, None) if is_kind else hub_commit(name)
+    make: Any = partial(transformers.AutoConfig.from_pretrained, repository, revision=revision)
+    make = partial(transformers.AutoConfig.for_model, name) if is_kind else make
+    plain = make()
     for key in (key for key in changes if not hasattr(plain, key) and key != "attn_implementation"):
         raise UserError(f"model.config.{key} is no key of {name}.\n{nearest(key, plain.to_dict())}")
-    settings = make(name, **changes)
+    settings = make(**changes)
     if pretrained and tokenizer not in (None, name):
         _check_vocabulary(name, settings.get_text_config().vocab_size, str(tokenizer))
     kind: Any = (
@@ -61,18 +74,58 @@ def transformers_model(
         if is_lm
         else transformers.AutoModelForSequenceClassification
     )
+    drawn: list[str] = []  # the weights that the checkpoint lacks
     if pretrained:
-        model = kind.from_pretrained(
-            name, config=settings, dtype=dtype, ignore_mismatched_sizes=not is_lm
+        model, loading = kind.from_pretrained(
+            repository,
+            revision=revision,
+            config=settings,
+            dtype=dtype,
+            ignore_mismatched_sizes=not is_lm,
+            output_loading_info=True,
         )
+        drawn = sorted(loading["missing_keys"])
     else:
         model = kind.from_config(settings, dtype=dtype)
+    _set_special_tokens(model, tokenizer and load_tokenizer(tokenizer), pretrained, changes)
+    if is_lm:
+        model.keeps_documents_apart = keeps_documents_apart(model)
+        model.adds_losses = adds_losses(model)
+    elif classes and len(classes) == num_classes:
+        labels = [label for _, label in sorted(plain.id2label.items())]
+        order_head(model, labels if pretrained else None, classes)
+        model.config.id2label = dict(enumerate(classes))
+        model.config.label2id = {label: number for number, label in enumerate(classes)}
     if lora is None:
         return model
     import peft
 
-    task_type = "CAUSAL_LM" if is_lm else "SEQ_CLS"
-    return peft.get_peft_model(model, peft.LoraConfig(**{"task_type": task_type, **lora}))
+    # Adapters that are saved alone must carry every layer that their base model would draw anew.
+    layers = {key.rpartition(".")[0] for key in drawn if key.startswith(model.base_model_prefix)}
+    defaults: dict[str, Any] = {"task_type": "CAUSAL_LM" if is_lm else "SEQ_CLS"}
+    defaults |= {"modules_to_save": sorted(layers)} if layers and not is_lm else {}
+    return peft.get_peft_model(model, peft.LoraConfig(**defaults | lora))
+
+
+def _set_special_tokens(
+    model: Any, tokenizer: Any, pretrained: bool, stated: dict[str, Any]
+) -> None:
+    """A kind's default tokens are those of some other tokenizer."""
+    config, end = model.config.get_text_config(), getattr(tokenizer, "eos_token_id", None)
+    if not model.can_generate():
+        if getattr(config, "pad_token_id", None) is None:  # a decoder finds a text's end by it
+            ends = np.ravel(getattr(config, "eos_token_id", [])).tolist()
+            choices = [getattr(tokenizer, "pad_token_id", None), end, *ends]
+            config.pad_token_id = next((each for each in choices if each is not None), None)
+            model.config.pad_token_id = config.pad_token_id
+    elif end is not None and "eos_token_id" not in stated:
+        generation = model.generation_config
+        known = np.ravel(generation.eos_token_id).tolist()
+        if not pretrained:
+            config.eos_token_id = generation.eos_token_id = end
+            config.bos_token_id = generation.bos_token_id = getattr(tokenizer, "bos_token_id", None)
+        elif end not in known:
+            generation.eos_token_id = [end, *(each for each in known if each is not None)]
 
 
 def _check_vocabulary(name: str, size: int, tokenizer: str) -> None:
@@ -100,23 +153,40 @@ class CausalLM:
             raise UserError("task.prompts needs task.tokenizer.")
         self.prompts, self.tokenizer, self.new_tokens = prompts or [], tokenizer, new_tokens
 
+    def loss(self, model: Any, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        """With whatever the model adds to it, such as its router's loss."""
+        routes = getattr(getattr(model, "config", None), "output_router_logits", False)
+        return self._summed(model, batch, getattr(model, "adds_losses", None) or routes)
+
+    def evaluate(self, model: nn.Module, batch: Any) -> dict[str, torch.Tensor]:
+        """The cross-entropy alone, of which the perplexity is made."""
+        loss, weight = self._summed(model, batch, uses_own_loss=False)
+        return {"loss": loss, "weight": weight}
+
     def logits(self, model: nn.Module, batch: Any) -> torch.Tensor:
-        inputs = {"input_ids": batch["input_ids"], "attention_mask": batch.get("attention_mask")}
-        if "position_ids" in batch:  # a packed row: each token attends to its own document only
-            places = batch["position_ids"]
-            inputs |= {"position_ids": places, "attention_mask": _own_document(places, model.dtype)}
+        inputs = {name: batch[name] for name in _INPUTS if name in batch}
         return model(**inputs, use_cache=False).logits
 
-    def loss(self, model: nn.Module, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        labels = batch.get("labels", batch["input_ids"])
-        if "attention_mask" in batch:
-            labels = labels.masked_fill(batch["attention_mask"] == 0, IGNORED)
-        # Shifting the labels spares a copy of the logits.
-        targets = functional.pad(labels[:, 1:], (0, 1), value=IGNORED).flatten()
-        logits = self.logits(model, batch).flatten(0, 1).float()
-        return functional.cross_entropy(logits, targets, reduction="sum"), (
-            targets != IGNORED
-        ).sum()
+    def _summed(self, model: Any, batch: Any, uses_own_loss: bool) -> tuple[Any, Any]:
+        _check_length(model, batch["input_ids"].shape[1])
+        # Attention keeps to a document by `position_ids`. Convolutions and recurrences do not.
+        is_safe = "position_ids" not in batch or getattr(model, "keeps_documents_apart", False)
+        sums = []
+        for part in [batch] if is_safe else _unpacked(batch, isinstance(model, FSDPModule)):
+            labels = part.get("labels", part["input_ids"])
+            if "attention_mask" in part:
+                labels = labels.masked_fill(part["attention_mask"] == 0, IGNORED)
+            # Shifting the labels spares a copy of the logits.
+            targets = functional.pad(labels[:, 1:], (0, 1), value=IGNORED).flatten()
+            weight = (targets != IGNORED).sum()
+            if uses_own_loss:
+                inputs = {name: part[name] for name in _INPUTS if name in part}
+                loss = from_mean(model(**inputs, labels=labels, use_cache=False).loss, weight)[0]
+            else:
+                logits = self.logits(model, part).flatten(0, 1).float()
+                loss = functional.cross_entropy(logits, targets, reduction="sum")
+            sums.append((loss, weight))
+        return sum(loss for loss, _ in sums), sum(weight for _, weight in sums)
 
     def metrics(self, outputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return {"perplexity": (outputs["loss"] / outputs["weight"]).exp()}
@@ -139,12 +209,34 @@ class CausalLM:
             context.log_text("samples", "\n\n---\n\n".join(texts))
 
 
-def _own_document(places: torch.Tensor, dtype: Any) -> torch.Tensor:
-    """An additive mask. A token sees itself and as many before it as its position says."""
-    steps = torch.arange(places.shape[1], device=places.device)
-    distance = steps[:, None] - steps
-    hidden = (distance < 0) | (distance > places[:, None, :, None])
-    return hidden.to(dtype) * torch.finfo(dtype).min
+def _unpacked(batch: Any, in_one_call: bool) -> Iterator[dict[str, torch.Tensor]]:
+    """The documents of packed rows, each in a row of its own. Those of like length go together."""
+    starts = (batch["position_ids"].flatten() == 0).nonzero().flatten()[1:].tolist()
+    pieces = [batch.get(name, batch["input_ids"]).flatten() for name in ("input_ids", "labels")]
+    documents = list(zip(*(each.tensor_split(starts) for each in pieces), strict=True))
+    labelled = [each for each in documents if (each[1] != IGNORED).any()]  # the rest is padding
+    groups: dict[int, list[Any]] = {}
+    for document in labelled or documents[:1]:
+        groups.setdefault(0 if in_one_call else len(document[0]).bit_length(), []).append(document)
+    for group in groups.values():
+        ids, labels = map(list, zip(*group, strict=True))
+        yield {
+            "input_ids": pad_sequence(ids, True),
+            "attention_mask": pad_sequence(list(map(torch.ones_like, ids)), True),
+            "labels": pad_sequence(labels, True, IGNORED),
+        }
+
+
+def _check_length(model: Any, length: int) -> None:
+    """Only a table of positions sets a hard limit."""
+    longest = getattr(getattr(model, "config", None), "max_position_embeddings", None) or length
+    if length > longest:
+        tables = (each for each in model.modules() if isinstance(each, nn.Embedding))
+        if any(longest <= each.num_embeddings <= longest + 2 for each in tables):
+            raise UserError(
+                f"the model takes {longest:,} tokens, and a batch has {length:,}.\nSet "
+                f"dataset.context or, to cut texts, dataset.max_length to {longest} or less."
+            )
 
 
 class SequenceClassification(Classification):
@@ -171,6 +263,7 @@ def _as_classifier(model: Any, batch: Any) -> tuple[Any, Any]:
     if "label" not in batch:
         raise UserError("task=sequence_classification needs dataset.label_column.")
     ids, mask = batch["input_ids"], batch["attention_mask"]
+    _check_length(model, ids.shape[1])
     # A decoder finds a text's last token by its padding, so use the model's own.
     if (padding := model.config.pad_token_id) is not None:
         ids = ids.masked_fill(mask == 0, padding)

@@ -36,6 +36,8 @@ class Text(Dataset[dict[str, torch.Tensor]]):
         self.content = content[:cut] if split == "train" else content[cut:]
         self.content_id = hashlib.sha256(self.content.data).hexdigest()  # a resume refuses another
         self.context, self.stride = context, 1 if split == "train" else context
+        # So that a holdout leaves a gap between the windows of its two sides.
+        self.overlapping_records = context // self.stride
 
     def __len__(self) -> int:
         return (len(self.content) - self.context - 1) // self.stride + 1

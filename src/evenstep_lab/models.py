@@ -1,11 +1,13 @@
 """Models. Any nn.Module will do; a file in `conf/model/` names it and gives its arguments."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from evenstep.errors import UserError, missing_extra, nearest
+from evenstep.sources import hub_commit
 
 
 def _convolution(inputs: int, outputs: int, halve: bool = False) -> list[nn.Module]:
@@ -85,19 +87,33 @@ def torchvision_model(
 
     if name.lower() not in (known := models.list_models(models)):
         raise UserError(f"model.name={name} is no torchvision classifier.\n{nearest(name, known)}")
-    if name.lower() in ("googlenet", "inception_v3"):
-        options.setdefault("aux_logits", False)  # a task expects one output
-    model = models.get_model(name, num_classes=num_classes, **options)
+    has_side_heads = name.lower() in ("googlenet", "inception_v3")
+    plain = {"aux_logits": False} if has_side_heads else {}  # a task expects one output
+    model = models.get_model(name, num_classes=num_classes, **plain | options)
     if weights is not None:
-        pretrained, own = models.get_model(name, weights=weights).state_dict(), model.state_dict()
-        fitting = {k: v for k, v in pretrained.items() if k in own and v.shape == own[k].shape}
-        model.load_state_dict(fitting, strict=False)
+        # Built by torchvision with the weights, since it then sets more, such as the image size.
+        fresh, model = model, models.get_model(name, weights=weights, **options)
+        if has_side_heads:
+            model.aux_logits = False
+            for side_head in {"aux1", "aux2", "AuxLogits"} & dict(model.named_children()).keys():
+                setattr(model, side_head, None)
+        head = _head_name(fresh, num_classes)
+        if len(model.get_submodule(head).weight) != num_classes:
+            model.set_submodule(head, fresh.get_submodule(head))
+        model.pretrained_cfg = _pretrained_cfg(
+            model, models.get_model_weights(name).verify(weights)
+        )
     model.register_forward_pre_hook(_grey_as_colour)
     return model
 
 
 def timm_model(
-    name: str, num_classes: int, channels: int = 3, pretrained: bool = True, **options: Any
+    name: str,
+    num_classes: int,
+    channels: int = 3,
+    pretrained: bool = True,
+    classes: list[str] | None = None,
+    **options: Any,
 ) -> nn.Module:
     """Any timm model, with a head of `num_classes` outputs.
 
@@ -106,6 +122,7 @@ def timm_model(
         num_classes: The number of outputs.
         channels: The number of channels in an input image.
         pretrained: Whether to download pretrained weights from the Hugging Face Hub.
+        classes: The data's. A trained head that has these labels is put in their order.
         **options: Passed on to `timm.create_model`.
     """
     try:
@@ -114,9 +131,51 @@ def timm_model(
         raise missing_extra("model=timm", "timm") from error
     if ":" not in name and not timm.is_model(name):
         raise UserError(f"model.name={name} is no timm model.\n{nearest(name, timm.list_models())}")
-    return timm.create_model(
+    if pretrained and name.startswith("hf-hub:"):
+        name = f"hf-hub:{_at_its_commit(name.removeprefix('hf-hub:'))}"
+    elif pretrained and ":" not in name and "pretrained_cfg_overlay" not in options:
+        if repository := getattr(timm.get_pretrained_cfg(name), "hf_hub_id", None):
+            options["pretrained_cfg_overlay"] = {"hf_hub_id": _at_its_commit(repository)}
+    model = timm.create_model(
         name, pretrained, num_classes=num_classes, in_chans=channels, **options
     )
+    if pretrained:
+        order_head(model, model.pretrained_cfg.get("label_names"), classes)
+    return model
+
+
+def order_head(model: nn.Module, labels: Sequence[str] | None, classes: list[str] | None) -> bool:
+    """Reorders a trained head's outputs, if its `labels` are the data's `classes`, and says so."""
+    theirs, ours = ([str(name).casefold() for name in each or ()] for each in (labels, classes))
+    if not ours or sorted(theirs) != sorted(ours) or len(set(ours)) < len(ours):
+        return False
+    rows = [theirs.index(name) for name in ours]
+    for parameter in model.get_submodule(_head_name(model, len(rows))).parameters():
+        parameter.data = parameter.data[rows]
+    return True
+
+
+def _head_name(model: nn.Module, outputs: int) -> str:
+    layers = [(n, m) for n, m in model.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)]
+    return [name for name, layer in layers if len(layer.weight) == outputs][-1]
+
+
+def _at_its_commit(name: str) -> str:
+    return "@".join(filter(None, hub_commit(name)))
+
+
+def _pretrained_cfg(model: nn.Module, weights: Any) -> dict[str, Any]:
+    """What torchvision's weights declare, under timm's names, which evenstep reads."""
+    steps = weights.transforms()
+    settings = ("transform_input", "image_size")
+    return {
+        "mean": steps.mean,
+        "std": steps.std,
+        "input_size": [3, steps.crop_size[0], steps.crop_size[0]],
+        "crop_pct": steps.crop_size[0] / steps.resize_size[0],
+        "interpolation": steps.interpolation.value,
+        "built_with": {name: getattr(model, name) for name in settings if hasattr(model, name)},
+    }
 
 
 def _grey_as_colour(_model: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:

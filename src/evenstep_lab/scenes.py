@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from evenstep_lab.datasets import FASHION_CLASSES, Split, fashion_sample
+from evenstep_lab.datasets import FASHION_CLASSES, SampleSplit, fashion_sample
 
 SIDE, ITEM = 64, 28
 # Black for the background, and then one for each class.
@@ -23,13 +23,13 @@ class Scenes:
     """Two or three garments on a noisy 64x64 background, with the class of each pixel.
 
     Args:
-        split: The part of the sample that the garments come from, `train` or `test`.
+        split: The part of the sample that the garments come from, `fit`, `val` or `test`.
         size: The number of scenes.
     """
 
     classes: tuple[str, ...] = ("background", *FASHION_CLASSES)
 
-    def __init__(self, split: Split, size: int) -> None:
+    def __init__(self, split: SampleSplit, size: int) -> None:
         self.sample, self.size = fashion_sample(split), size
 
     def __len__(self) -> int:

@@ -11,15 +11,15 @@ from evenstep.errors import require_at_least
 from evenstep.sources import ArrayDataset
 from evenstep.training import Sum
 
-from evenstep_lab.datasets import FASHION_CLASSES, Split, fashion_sample
+from evenstep_lab.datasets import FASHION_CLASSES, SampleSplit, fashion_sample
 from evenstep_lab.tasks import Classification
 
 
-def fashion_subset(split: Split, per_class: int, brightness: float = 1.0) -> ArrayDataset:
+def fashion_subset(split: SampleSplit, per_class: int, brightness: float = 1.0) -> ArrayDataset:
     """The sample's first images of each class.
 
     Args:
-        split: `train` or `test`.
+        split: `fit`, `val` or `test`.
         per_class: How many images each class keeps.
         brightness: What the pixels are multiplied by, to see how a model takes a shift.
     """

@@ -19,9 +19,9 @@ from evenstep.samplers import (
     Weighted,
 )
 from evenstep.samplers.mixture import MixtureStage
+from evenstep.sources.holdout import Holdout
 from evenstep.sources.iterables import ShardGroups
 from evenstep.sources.lanes import START, LaneReader
-from evenstep.sources.splits import Holdout
 
 TARGETS = np.array([0] * 10 + [1] * 6 + [2] * 4)
 POSITIONS = np.array([*range(8), 20, 21, 10**12, 10**12 + 1])

@@ -9,7 +9,7 @@ import torch
 from evenstep import UserError
 from evenstep.sources import array_files, image_folder, index, manifest, tar_shards
 from evenstep.sources.formats import folders
-from evenstep.sources.splits import Holdout
+from evenstep.sources.holdout import Holdout
 from evenstep.sources.weights import weighted
 from support.files import class_folders, encoded, listing, photo, put, tar
 

@@ -32,14 +32,6 @@ class Window(NamedTuple):
     flipped: bool = False
 
 
-def resized(image: torch.Tensor, size: int) -> torch.Tensor:
-    # Permuted so that torch detects an HWC image as channels-last, which resizes much faster.
-    batch = (
-        image.permute(1, 2, 0)[None].permute(0, 3, 1, 2) if image.stride(0) == 1 else image[None]
-    )
-    return functional.interpolate(batch, (size, size), mode="bilinear", antialias=True)[0]
-
-
 class ResizedCrop(Normalize):
     """A random resized crop and flip for training, a centre crop for validation; then normalizes.
 
@@ -60,11 +52,14 @@ class ResizedCrop(Normalize):
         policy_magnitude: For `randaugment`: their strength, from 0 to 30.
         policy_interpolation: `nearest` or `bilinear`, for the policy's rotations and shears.
         erasing: The probability that a rectangle of the normalized image is set to zero.
+        interpolation: `bilinear` or `bicubic`, for resizing the crop.
+        val_mode: `center` crops a square. `squash` crops `val_crop` of each side, and distorts it.
     """
 
     per_record = True
     policy: Policy | None = None
     erasing = 0.0
+    interpolation, val_mode = "bilinear", "center"
 
     def __init__(
         self,
@@ -84,9 +79,18 @@ class ResizedCrop(Normalize):
         policy_magnitude: int = 9,
         policy_interpolation: str = "nearest",
         erasing: float = 0.0,
+        interpolation: str = "bilinear",
+        val_mode: str = "center",
     ) -> None:
         super().__init__(mean, std)
+        if not isinstance(size, int):
+            raise UserError(f"augment.size={size}, but crops are square. Set one number.")
         require_at_least("augment.size", size, 1)
+        if interpolation not in ("bilinear", "bicubic"):
+            raise UserError(f"augment.interpolation={interpolation}. Set bilinear or bicubic.")
+        if val_mode not in ("center", "squash"):
+            raise UserError(f"augment.val_mode={val_mode}. Set center or squash.")
+        self.interpolation, self.val_mode = interpolation, val_mode
         for name, (least, most) in {"scale": scale, "ratio": ratio}.items():
             if not 0 < least <= most:
                 raise UserError(f"augment.{name} must be [least, most], both above zero.")
@@ -114,7 +118,7 @@ class ResizedCrop(Normalize):
         image = image_tensor(input_of(item))
         refuse_companions(with_input(item, image), self)
         top, left, height, width, flipped = self.window(image.shape[1], image.shape[2], place)
-        crop = resized(image[:, top : top + height, left : left + width], self.size_at(place))
+        crop = self.resized(image[:, top : top + height, left : left + width], self.size_at(place))
         if self.has_policy_at(place):
             pixels = self.with_policy(_eight_bits(crop).numpy(), flipped, place)
             crop = torch.from_numpy(pixels.copy())
@@ -125,6 +129,14 @@ class ResizedCrop(Normalize):
         batch = super().batch(batch, place)
         self.erase(input_of(batch), place)
         return batch
+
+    def resized(self, image: torch.Tensor, size: int) -> torch.Tensor:
+        # Permuted so that torch detects an HWC image as channels-last, which resizes much faster.
+        is_hwc = image.stride(0) == 1
+        batch = image.permute(1, 2, 0)[None].permute(0, 3, 1, 2) if is_hwc else image[None]
+        return functional.interpolate(batch, (size, size), mode=self.interpolation, antialias=True)[
+            0
+        ]
 
     def has_policy_at(self, place: Place) -> bool:
         return self.policy is not None and is_on(self.crop_when, place)
@@ -158,8 +170,9 @@ class ResizedCrop(Normalize):
     def window(self, height: int, width: int, place: Place) -> Window:
         """The region to crop. It needs no pixels, so a loader can ask before decoding."""
         if not is_on(self.crop_when, place):
-            side = max(1, round(min(height, width) * self.val_crop))
-            return Window((height - side) // 2, (width - side) // 2, side, side)
+            sides = (height, width) if self.val_mode == "squash" else [min(height, width)] * 2
+            rows, columns = (max(1, round(side * self.val_crop)) for side in sides)
+            return Window((height - rows) // 2, (width - columns) // 2, rows, columns)
         draws = place.uniform("resized_crop", 3 + 2 * _ATTEMPTS)[0].tolist()
         flipped = self.flip and draws[2] < 0.5
         if (found := _rectangle(height, width, self.scale, self.ratio, draws)) is not None:

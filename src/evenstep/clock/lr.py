@@ -135,7 +135,8 @@ class WSD(Constant):
     ) -> None:
         super().__init__(plan, warmup)
         require_at_least("lr.final", final, 0)
-        self.decay_steps = plan.to_steps(parse_duration("lr.decay", decay))
+        self.decay_steps = plan.to_last_steps(parse_duration("lr.decay", decay))
+        self.decay_start = max(self.total_steps - self.decay_steps, 0) + 1
         self.final, self.shape = final, shape
 
     def __call__(self, step: int) -> float:

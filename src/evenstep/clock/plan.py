@@ -119,6 +119,12 @@ class Plan:
             return self.ruler.positions(self.to_steps(duration) + 1).start
         return self.ruler.position_after(records)
 
+    def to_last_steps(self, duration: Duration) -> int:
+        """As `to_steps`, for a duration that ends with the run, where batches may be larger."""
+        if (records := in_records(duration, self.ruler)) is None:
+            return self.to_steps(duration)
+        return self.ruler.steps_holding(records, self.total_steps)
+
     def position_before_end(self, duration: Duration) -> int:
         """The position that lies this duration before the end of the run."""
         if (records := in_records(duration, self.ruler)) is not None:

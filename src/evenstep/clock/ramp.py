@@ -56,6 +56,11 @@ class RampRuler(Ruler):
         epochs, batches = divmod(step - before - -(-head // size), -(-epoch // size))
         return start + head + epochs * epoch + batches * size
 
+    def steps_holding(self, records: Fraction, last_step: int) -> int:
+        start = math.floor(self.records_after(last_step) - records)
+        steps = range(1, last_step + 1)
+        return last_step - bisect.bisect_right(steps, start, key=self.records_after)
+
     def step_reaching(self, records: Fraction | int) -> int:
         number = bisect.bisect(self.stretches, records, key=lambda each: each.start)
         before, start, size = self.stretches[max(number - 1, 0)]

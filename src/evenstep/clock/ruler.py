@@ -65,6 +65,10 @@ class Ruler:
         trained = self.trained_per_epoch
         return None if trained is None else self.records_after(step) / trained
 
+    def steps_holding(self, records: Fraction, last_step: int) -> int:
+        """How many steps, up to that one, it takes to train on so many records."""
+        return self.step_reaching(records)
+
     def step_reaching(self, records: Fraction | int) -> int:
         """The first step after which at least this many records have been trained on."""
         steps, _, trained = self._epoch

@@ -9,18 +9,20 @@ from evenstep.commands.command import Command, switch
 
 
 def plan(options: argparse.Namespace, arguments: list[str]) -> int:
+    from evenstep.experiment.checks.before_training import check_before_training
     from evenstep.experiment.dry_run import dry_run
     from evenstep.experiment.plan_summary import summarize
     from evenstep.experiment.preflight import preflight
-    from evenstep.experiment.record_checks import check_records
     from evenstep.experiment.wiring import build_experiment
     from evenstep.tracking.run_folder import FORMAT
+    from evenstep.training.first_weights import is_on_meta
 
     for factory in dry_run(arguments):
         with redirect_stdout(sys.stderr):  # a dataset may print
             experiment = build_experiment(factory, only_to_plan=True)
             preflight(experiment)
-            summary = summarize(experiment, check_records(experiment))
+            findings = check_before_training(experiment, not is_on_meta(experiment.model))
+            summary = summarize(experiment, findings)
         if options.json:
             print(json.dumps({"format": FORMAT, **summary}, indent=2))
             continue

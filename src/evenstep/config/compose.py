@@ -1,5 +1,6 @@
 """Composes a request into jobs, with Hydra."""
 
+import json
 import os
 import re
 import sys
@@ -22,7 +23,7 @@ from evenstep.config.hydra_runtime import as_typed, escaped, snapshot
 from evenstep.config.instantiate import target_of
 from evenstep.config.job import Job
 from evenstep.config.job_folders import JobFolders, job_name
-from evenstep.config.request import Request, quoted, refuse_url
+from evenstep.config.request import Request, key_of, quoted, refuse_url
 from evenstep.config.trees import Config, flatten
 from evenstep.environment import environment
 from evenstep.stores.url import refuse_keys_in
@@ -35,6 +36,7 @@ _BASIC_LAUNCHER = (
     "hydra.launcher=null",
     "hydra.launcher={_target_:hydra._internal.core_plugins.basic_launcher.BasicLauncher}",
 )
+_NO_AUGMENT = "evenstep.augment.Augment"
 _NO_CALLBACKS = "hydra.callbacks='???'"  # OmegaConf's missing value
 
 
@@ -84,6 +86,7 @@ def run_with_hydra(
 
     register = OmegaConf.register_new_resolver
     register("data", lambda name: f"${{data:{name}}}", replace=True)
+    register("pretrained", _pretrained, replace=True)
     register("new_folder", lambda: request.new_folder, replace=True)
     register("job_folder", lambda *, _root_: folders.name(_root_), replace=True)
     check_package_headers(
@@ -110,6 +113,15 @@ def run_with_hydra(
         sys.argv = argv
 
 
+def _pretrained(name: str, default: Any, *, _root_: DictConfig) -> Any:
+    """The default at once, unless there are pretrained weights and images to prepare for them."""
+    has_weights = any(OmegaConf.select(_root_, f"model.{key}") for key in ("pretrained", "weights"))
+    if not has_weights or OmegaConf.select(_root_, "augment._target_") == _NO_AUGMENT:
+        return default
+    plain = OmegaConf.to_container(default) if OmegaConf.is_config(default) else default
+    return f"${{pretrained:{name},{json.dumps(plain)}}}"
+
+
 def _callbacks(request: Request) -> Config:
     """Takes a second composition, since the first has them turned off."""
     used = HydraConfig.get().overrides
@@ -134,6 +146,9 @@ def _job(composed: DictConfig, request: Request) -> Job:
         path = OmegaConf.select(composed, f"{group}.{key}")
         if isinstance(path, str) and "://" not in path:
             composed[group][key] = escaped(str(started_in / Path(path).expanduser()))
+    typed = set(map(key_of, overrides))
+    if "best.metric" in typed and "best.mode" not in typed:
+        composed.best.mode = None  # a file's direction is that of the file's metric
     config = cast(Config, OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
     written = {
         k: str(v) for k, v in flatten(cast(Config, OmegaConf.to_container(composed))).items()

@@ -35,7 +35,7 @@ def fetch_run(text: str, only_config: bool, folder: Path | None) -> Path:
         held = known["files"]
         for name in held.keys() - files.keys():
             (folder / name).unlink(missing_ok=True)
-        wanted = _CONFIG if only_config else files
+        wanted = files.keys() & {*_CONFIG, "plan.json"} if only_config else files
         names = [n for n in wanted if held.get(n) != files[n] or not (folder / n).exists()]
         download(url, folder, names)
         held = {name: files[name] if name in names else held.get(name) for name in files}

@@ -18,7 +18,7 @@ _READER_KEYS = (
     *("splits", "top_level_classes", "encoding", "header", "image_dir", "extension"),
     *("path_column", "label_column", "weight_column", "split_column"),
     *("label_type", "label_separator", "image_member", "label_member", "label_field"),
-    "cache_gb",
+    *("cache_gb", "group_column", "delimiter", "quoting"),
 )
 # Each key added since format 1, and the value with which a run behaves as it did without the key.
 # While a key has this value, it is left out of the identity. If its default is another value,
@@ -64,7 +64,14 @@ NEUTRAL: dict[str, Any] = {
     "dataset.extra_val": {},
     "param_groups.layer_decay": None,
     "param_groups.layers": None,
-    "sampler.encoding": None,
+    **dict.fromkeys(("sampler.encoding", "sampler.header", "sampler.delimiter")),
+    "accept": [],
+    "dataset.default_val_fraction": None,
+    "dataset.split_by": "name",
+    "augment.interpolation": "bilinear",
+    "augment.base.interpolation": "bilinear",
+    "augment.*val_mode": "center",
+    "model.classes": None,
     **{f"dataset.{under}{key}": None for key in _READER_KEYS for under in ("", "*.")},
 }
 
@@ -85,7 +92,7 @@ FREE_AT_RESUME = (
     *("cudnn_benchmark", "channels_last", "compile_mode", "optimizer.fused"),
     *("parallel.kind", "parallel.blocks", "parallel.min_block_size", "parallel.shard_ranks"),
     *("parallel.activation_checkpointing", "dataset.cache_gb"),
-    *("test_at_end", "callbacks.samples", "callbacks.profiler", "callbacks.memory"),
+    *("accept", "test_at_end", "callbacks.samples", "callbacks.profiler", "callbacks.memory"),
     *("schedule.log_every", "schedule.checkpoint_every", "schedule.validate_every"),
 )
 # These leave the records as they are. A resume may change them, and says so.
@@ -94,6 +101,8 @@ NOTED_AT_RESUME = (
     *("dataset.extra_val", "parallel.half_weights", "parallel.meta_init"),
     # An older run may need these to confirm its reading. The check of the data refuses another.
     *("dataset.top_level_classes", "dataset.label_type", "dataset.label_member"),
+    *("dataset.encoding", "dataset.delimiter", "dataset.quoting", "dataset.split_column"),
+    "sampler.encoding",
 )
 # A change to one of these gives a finished run more to do.
 EXTENDS_A_RUN = ("schedule.length", "best.patience")
@@ -104,7 +113,7 @@ DEFINES_THE_STREAM = ("dataset", "sampler", "seed")
 
 # A sweep's job is the same job under other values of these, unless the sweep varies them.
 NOT_IN_A_DIGEST = (
-    *("hydra", "logger", "search", "resolvers"),
+    *("hydra", "logger", "search", "resolvers", "accept"),
     *("launch.slots", "launch.max_restarts", "launch.time_limit", "launch.stall_limit"),
     *("launch.max_gpus", "launch.collective_timeout", "cudnn_benchmark", "channels_last"),
     *("checkpoint.remote", "checkpoint.background", "dataset.cache_gb"),
@@ -115,7 +124,10 @@ NOT_IN_A_JOB = (
     *("loader.workers", "loader.prefetch", "checkpoint.keep", "dataset.download"),
 )
 # A search is the same search under other values of these.
-NOT_IN_A_SEARCH = ("hydra", "logger", "search", "launch")
+NOT_IN_A_SEARCH = ("hydra", "logger", "search", "launch", "accept")
+# Raise it when `migrate.py` starts to change what a saved config says. An earlier job's folder is
+# then found by its migrated config alone, and one that now means another experiment is left alone.
+_MEANING = 2
 
 Differences = dict[str, tuple[Any, Any]]  # by key: the old value and the new one
 
@@ -128,7 +140,7 @@ def job_digest(written: Config, resolve: Callable[[str], Any], varied: tuple[str
     """Names a sweep's job. `written` is its config before interpolation, and `resolve` a key's."""
     flat = flatten(written).items()
     counted = {k: v for k, v in flat if is_under(k, varied) or not is_under(k, NOT_IN_A_DIGEST)}
-    text = json.dumps(_canonical(counted, resolve), sort_keys=True)
+    text = json.dumps([_MEANING, _canonical(counted, resolve)], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:8]
 
 
@@ -137,12 +149,13 @@ def differences(
 ) -> Differences:
     """The keys that differ. One that only repeats another key (a link) is not listed again."""
     before, after = (_canonical(flat, flat.__getitem__) for flat in (flatten(old), flatten(new)))
+    shared = tuple(key for key, link in old_links.items() if link == new_links.get(key))
+    added = tuple(key for key in new_links if _is_new(key, before))
     return {
         key: (before.get(key, NEUTRAL.get(key)), after.get(key, NEUTRAL.get(key)))
         for key in before | after
         if not _is_same_value(before.get(key), after.get(key))
-        if not (key in old_links and old_links[key] == new_links.get(key))
-        if not (key in new_links and key not in before and _added(key) is not None)
+        if not is_under(key, shared + added)
     }
 
 
@@ -162,7 +175,7 @@ def defining_values(config: Config, links: Mapping[str, str]) -> Config:
     return {
         key: value
         for key, value in _canonical(flat, flat.__getitem__).items()
-        if key not in links
+        if not is_under(key, tuple(links))
         and not is_under(key, FREE_AT_RESUME)
         and not _is_same_value(value, None)
     }
@@ -193,6 +206,10 @@ def with_added_keys(saved: Config, defaults: Config, prefix: str = "") -> Config
             if inner := with_added_keys(own, default, f"{prefix}{name}."):
                 filled[name] = inner
     return filled
+
+
+def _is_new(key: str, flat: Config) -> bool:
+    return _added(key) is not None and not any(is_under(each, (key,)) for each in flat)
 
 
 def _added(key: str) -> str | None:

@@ -1,9 +1,10 @@
 """A job: a composed config with all else that a process needs to run it."""
 
+import json
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,15 +12,31 @@ from typing import Any
 
 from omegaconf import DictConfig
 
+from evenstep.config import identity
 from evenstep.config.hydra_runtime import as_current, whole_config
-from evenstep.config.trees import Config
+from evenstep.config.trees import Config, KeyPath, map_texts
 from evenstep.environment import environment
+from evenstep.refusals import ACCEPTED
+from evenstep.sources.hub_commits import pinned
 from evenstep.tracking.run_folder import Status
 
 # A fact about the data, such as ${data:num_classes}. It stays unresolved until the data is open.
 FACT = re.compile(r"\$\{data:(\w+)\}")
 
+# What a pretrained model declares, and a default in JSON. It too waits, until the model is built.
+PRETRAINED = re.compile(r"\$\{pretrained:(\w+),(.*)\}")
+
 EXIT_STATUS = {"finished": 0, "failed": 1, "interrupted": 75, "pruned": 0}
+
+
+def with_pretrained(tree: Any, declared: Callable[[], dict[str, Any]]) -> Any:
+    """Replaces each `${pretrained:name,default}`."""
+
+    def fill(text: str, _path: KeyPath) -> Any:
+        found = PRETRAINED.fullmatch(text)
+        return declared().get(found[1], json.loads(found[2])) if found else text
+
+    return map_texts(tree, fill)
 
 
 @dataclass(frozen=True)
@@ -35,6 +52,7 @@ class Job:
     workdir: str
     sweep: str | None = None  # the sweep's folder
     facts: dict[str, Any] = field(default_factory=dict)  # as a saved run found them
+    commits: dict[str, str] = field(default_factory=dict)  # of the Hub's repositories, so far
     env: dict[str, str] = field(default_factory=dict)
     deadline: float | None = None  # of `launch.time_limit`, as a Unix time
     may_extend: bool = False  # whether it may continue a finished run
@@ -46,8 +64,14 @@ class Job:
 
     def metadata(self) -> dict[str, Any]:
         """What `run.json` keeps of it."""
-        kept = ("name", "overrides", "workdir", "sweep", "links", "references")
+        kept = ("name", "overrides", "workdir", "sweep", "links", "references", "commits")
         return {name: getattr(self, name) for name in kept}
+
+    def continuing(self, accept: list[str], commits: dict[str, str]) -> "Job":
+        """With the checks that its run has waived so far, and the commits that it is pinned to."""
+        names = list(dict.fromkeys([*accept, *self.config.get("accept", ())]))
+        config = self.config | {"accept": names} if names else self.config
+        return replace(self, config=config, commits=commits)
 
     def moved_to(self, folder: Path) -> "Job":
         """A sweep's job under another name, which its mirror has too."""
@@ -72,12 +96,21 @@ class Job:
         if Path(self.workdir).is_dir():
             os.chdir(self.workdir)
         sys.path += [self.workdir, str(here)]
+        variables = self.env | {ACCEPTED: ",".join(map(str, self.config.get("accept") or ()))}
         try:
-            with environment(self.env), as_current(self.whole_config):
+            with environment(variables), pinned(self.commits), as_current(self.whole_config):
                 yield
         finally:
             os.chdir(here)
             sys.path[:] = path
+
+
+def differences_from(config: Config, metadata: dict[str, Any], job: Job) -> identity.Differences:
+    """From a saved run's config and `run.json` to a job."""
+    own = job.config
+    if (declared := metadata.get("facts", {}).get("pretrained_cfg")) is not None:
+        own = with_pretrained(own, lambda: declared)
+    return identity.differences(config, own, metadata["links"], job.links)
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,13 @@
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 
 from evenstep.config import identity
-from evenstep.config.job import Job
+from evenstep.config.job import Job, differences_from
+from evenstep.config.migrate import read_run
 from evenstep.config.request import Request, key_of
 from evenstep.config.trees import Config
 from evenstep.errors import UserError
@@ -23,7 +24,7 @@ def job_name(overrides: list[str], request: Request) -> str:
 class JobFolders:
     def __init__(self, request: Request) -> None:
         self.request = request
-        self._saved: dict[Path, tuple[Config, dict[str, str]]] | None = None
+        self._saved: dict[Path, tuple[Config, dict[str, Any]]] | None = None
 
     def name(self, root: DictConfig) -> str:
         """What `${job_folder:}` gives: the overrides that vary, and a digest of the config."""
@@ -46,14 +47,12 @@ class JobFolders:
             for path in sorted(Path(job.sweep).glob("*/run.json")):
                 with suppress(UserError):
                     folder = RunFolder(path.parent)
-                    self._saved[folder.path] = folder.read_config(), folder.read("run")["links"]
+                    self._saved[folder.path] = read_run(folder)
         varied = self._varied(job.hydra)
-        for path, (config, links) in self._saved.items():
+        for path, (config, metadata) in self._saved.items():
             if config.get("seed") != job.config.get("seed"):  # saves most of the comparing
                 continue
-            if identity.is_same_job(
-                identity.differences(config, job.config, links, job.links), varied
-            ):
+            if identity.is_same_job(differences_from(config, metadata, job), varied):
                 return path
         return None
 

@@ -14,14 +14,17 @@ from evenstep.config.compose import compose_dry
 from evenstep.config.fetch import fetch_run
 from evenstep.config.groups import conf_folder, groups
 from evenstep.config.hydra_runtime import escaped
-from evenstep.config.job import Job
+from evenstep.config.job import Job, differences_from
+from evenstep.config.migrate import read_run
 from evenstep.config.request import Request, key_of, quoted
 from evenstep.config.trees import Config, flatten
 from evenstep.errors import UserError
 from evenstep.names import is_under
-from evenstep.reports.columns import Values
+from evenstep.reports.columns import DATA, Values
 from evenstep.stores.url import is_url
 from evenstep.tracking.run_folder import RunFolder
+
+_PREPARE_TEXT = ("tokenizer", "max_length", "context", "packing", "too_long")
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class SavedRun:
             raise UserError(
                 f"{path} is not a run's folder: it lacks config.yaml or run.json. {advice}"
             )
-        return cls(folder, folder.read_config(), folder.read("run"))
+        return cls(folder, *read_run(folder))
 
     def as_base_of(self, request: Request) -> Request:
         """The request on top of the saved config. `conf/` counts only for groups it names."""
@@ -55,7 +58,6 @@ class SavedRun:
                 "experiment= cannot go on top of a saved config.\nTo start it from this run, use: "
                 f"evenstep train experiment=... parent.run={self.folder.path}"
             )
-        chosen |= {"augment"} if "dataset" in chosen else set()
         base = cast(Config, OmegaConf.to_container(OmegaConf.load(conf_folder() / "config.yaml")))
         linked = identity.with_added_keys(escaped(self.config), base)
         linked = identity.with_added_keys(linked, _shipped_choices(self.config))
@@ -66,15 +68,34 @@ class SavedRun:
         config = {key: value for key, value in base.items() if chosen or key not in gained}
         config |= {key: value for key, value in linked.items() if key not in chosen}
         config["defaults"] = [_unchosen(each, chosen) for each in base["defaults"]]
+        if "dataset" in chosen:
+            config["defaults"] += self._kept_with_other_data(request, "augment" in chosen)
         ConfigStore.instance().store("saved_run", config)
         workdir, references = self.metadata["workdir"], self.metadata["references"] + gained
         return replace(request, config_name="saved_run", workdir=workdir, references=references)
+
+    def _kept_with_other_data(self, request: Request, has_new_augment: bool) -> list[Any]:
+        """Defaults that prepare other data as the weights' own was, whatever its file says."""
+        choices = groups(request.folders)["dataset"]
+        named = (each.partition("=")[2] for each in request.overrides if key_of(each) == "dataset")
+        files = [choices[name] for each in named for name in each.split(",") if name in choices]
+        shared = [k for k in _PREPARE_TEXT if all(k in OmegaConf.load(path) for path in files)]
+        own = escaped(self.config["dataset"])
+        kept = {key: own[key] for key in ("mean", "std", *shared) if key in own}
+        store = ConfigStore.instance()
+        store.store("saved_preparation", {"dataset": kept}, package="_global_")
+        store.store("as_saved", {}, group="augment")
+        return [
+            "saved_preparation",
+            *([] if has_new_augment else [{"override augment": "as_saved"}]),
+        ]
 
     def same_run(self, request: Request) -> list[Job]:
         """The job in its own folder, with the facts that it found in its data."""
         if request.multirun:
             raise UserError("--multirun makes new runs. To start them from this one, use `fork`.")
         own = {"facts": self.metadata["facts"], "name": self.metadata["name"]}
+        own |= {"commits": dict(self.metadata["commits"])}
         own |= {"folder": str(self.folder.path), "overrides": self.metadata["overrides"]}
         return [
             replace(job, **own, sweep=self.metadata["sweep"])
@@ -92,18 +113,21 @@ class SavedRun:
         ]
 
     def differences(self, job: Job) -> identity.Differences:
-        return identity.differences(self.config, job.config, self.metadata["links"], job.links)
+        return differences_from(self.config, self.metadata, job)
 
 
 def saved_values(folder: RunFolder) -> Values:
-    config, links = folder.read_config(), folder.read("run").get("links", {})
+    config, metadata = read_run(folder)
+    links = metadata["links"]
     flat = {
         key: identity.current_target(str(value)) if key.endswith("._target_") else value
         for key, value in flatten(config).items()
     }
     flat["forked"] = flat.get("parent.run") is not None
-    defining = (*identity.defining_values(config, links), "forked")
-    others = tuple(key for key in flat if key not in links and not is_under(key, ("search",)))
+    flat["lengthened at"] = ", ".join(map(str, metadata.get("lengthened", ()))) or None
+    defining = (*identity.defining_values(config, links), "forked", "lengthened at")
+    others = tuple(key for key in flat if not is_under(key, ("search", "accept", *links)))
+    flat[DATA] = metadata.get("data")
     return Values(flat, defining, others, identity.neutral_value)
 
 

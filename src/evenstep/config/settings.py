@@ -12,9 +12,10 @@ from evenstep.config.job import Job
 from evenstep.config.typecheck import checked_arguments
 from evenstep.distributed.blocks import ParallelConfig
 from evenstep.distributed.ranks import Joining
-from evenstep.errors import UserError, require_at_least, require_at_most
+from evenstep.errors import UserError, nearest, require_at_least, require_at_most
 from evenstep.names import is_under
-from evenstep.sources.splits import Holdout
+from evenstep.refusals import CHECKS
+from evenstep.sources.holdout import Holdout
 from evenstep.training.best import BestConfig
 from evenstep.training.optimizer_specs import OptimizerSpec, read_specs
 from evenstep.training.saving import CheckpointConfig
@@ -100,6 +101,7 @@ class Settings(StepConfig):
     channels_last: bool = False
     sync_batchnorm: bool = False
     test_at_end: bool = False
+    accept: list[str] = field(default_factory=list)
     dataset: DatasetConfig
     schedule: Schedule
     best: BestConfig = field(default_factory=BestConfig)
@@ -144,4 +146,7 @@ def read_settings(job: Job) -> Settings:
                 "train: {_target_: my_code.Things, split: train}"
             )
         config["dataset"] = without_user_keys(dataset, DatasetConfig, "dataset.")
-    return Settings(**checked_arguments(Settings, config, "", ()))
+    settings = Settings(**checked_arguments(Settings, config, "", ()))
+    for name in (name for name in settings.accept if name not in CHECKS):
+        raise UserError(f"accept names {name}, which is no check. {nearest(name, CHECKS)}")
+    return settings

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import torch
 
-from evenstep.config.job import FACT
+from evenstep.config.job import FACT, PRETRAINED
 from evenstep.errors import UserError, nearest
 
 _SCALARS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
@@ -68,7 +68,7 @@ def parameters_of(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter]
 def conform(value: Any, annotation: Any, key: str) -> Any:
     """An annotation that a config could not express accepts anything."""
     is_built = isinstance(value, dict) and "_target_" in value
-    if is_built or (isinstance(value, str) and FACT.search(value)):
+    if is_built or (isinstance(value, str) and (FACT.search(value) or PRETRAINED.match(value))):
         return value
     try:
         return _converted(value, annotation, key)

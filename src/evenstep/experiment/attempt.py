@@ -6,11 +6,15 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from evenstep.clock.durations import wall_time
 from evenstep.config.hydra_runtime import configure_logging
 from evenstep.config.job import Job, Outcome
 from evenstep.distributed.ranks import Ranks
 from evenstep.errors import SharedError
+from evenstep.experiment.checks.before_training import Findings, check_before_training
+from evenstep.experiment.checks.records import data_of
 from evenstep.experiment.factory import Factory
 from evenstep.experiment.fork import inherit
 from evenstep.experiment.mirrored import mirror_of, resume_with_mirror
@@ -23,12 +27,17 @@ from evenstep.experiment.outcome import (
 from evenstep.experiment.plan_summary import summarize
 from evenstep.experiment.preflight import check_ranks_agree, preflight
 from evenstep.experiment.pruning import pruning_check
-from evenstep.experiment.record_checks import Findings, check_records
-from evenstep.experiment.resume import ResumeState, check_checkpoint, find_resume_state
+from evenstep.experiment.resume import (
+    ResumeState,
+    check_checkpoint,
+    check_finished_data,
+    find_resume_state,
+    take_over,
+)
 from evenstep.experiment.run_files import start_tracking
 from evenstep.experiment.wiring import Experiment, build_experiment, build_run
 from evenstep.imports import import_optimizers
-from evenstep.sources.contents import Contents, contents_of_splits
+from evenstep.sources.contents import Contents
 from evenstep.tracking.console import Console
 from evenstep.tracking.mirror import Mirror
 from evenstep.tracking.output import RunLog, showing_logs, teeing
@@ -44,10 +53,16 @@ def run_attempt(job: Job, ranks: Ranks, on_hang: Callable[[Exception], None]) ->
         folder, log = RunFolder(Path(job.folder)), cleanup.enter_context(closing(RunLog()))
         console = Console(log if ranks.is_rank_zero else None, job.live, job.side_by_side)
         cleanup.enter_context(job.in_workdir())
-        factory = cleanup.enter_context(closing(Factory(job, ranks)))
         mirror = mirror_of(job, folder, console.info) if ranks.is_rank_zero else None
         resume = _lock_and_read(folder, job, ranks, mirror, cleanup)
+        job = job.continuing(resume.accept, resume.commits)
+        cleanup.enter_context(job.in_workdir())
+        factory = cleanup.enter_context(closing(Factory(job, ranks)))
+        factory.trained_on = np.asarray(resume.trained_on).view(np.uint64)
         if resume.finished is not None:
+            with ranks.share_errors():
+                if ranks.is_rank_zero:
+                    check_finished_data(factory, folder)
             return already_finished(resume.finished, resume.notes, folder, job, ranks)
         cleanup.enter_context(teeing(log, f"[{job.name}] " if job.side_by_side else ""))
         if not configure_logging(job.hydra):
@@ -64,8 +79,10 @@ def run_attempt(job: Job, ranks: Ranks, on_hang: Callable[[Exception], None]) ->
         watchdog.loader_activity = lambda: next(
             filter(None, (each.activity() for each in factory.loaders)), None
         )
-        plan, inherited = _plan_and_check(experiment, folder, resume, data)
+        plan, inherited, findings = _plan_and_check(experiment, folder, resume, data)
         run = build_run(experiment, console, watchdog)
+        if findings.sums is not None and findings.sums.undecided and factory.shards == 1:
+            run.check_sums = findings.sums.retry
         if job.trial is not None:
             run.should_prune = _pruning(job, ranks)
         cleanup.callback(run.batches.close)
@@ -112,6 +129,7 @@ def _lock_and_read(
                 resume = find_resume_state(folder, job)
             else:
                 resume = resume_with_mirror(mirror, job)
+            take_over(resume, folder, job)
     # Broadcast rather than read by each rank, since the other nodes may not see the folder.
     shared = ranks.broadcast(vars(resume) | {"checkpoint": None, "path": None})
     return resume if ranks.is_rank_zero else ResumeState(**shared)
@@ -132,25 +150,26 @@ def _build_on_local_rank_zero_first(
                 for loader in factory.loaders:
                     loader.prepare()
                 if factory.ranks.is_rank_zero:
-                    data = contents_of_splits(experiment.splits)
+                    data = data_of(factory)
     return experiment, data
 
 
 def _plan_and_check(
     experiment: Experiment, folder: RunFolder, resume: ResumeState, data: Contents
-) -> tuple[dict[str, Any], dict[str, Any] | None]:
+) -> tuple[dict[str, Any], dict[str, Any] | None, Findings]:
     """On rank 0: the plan, and what a fork starts from if it has no checkpoint yet."""
-    ranks, plan, inherited = experiment.factory.ranks, {}, None
+    ranks, plan, inherited, findings = experiment.factory.ranks, {}, None, Findings()
     with ranks.share_errors():
-        if ranks.is_rank_zero and resume.checkpoint is not None:  # it reads no earlier record
-            resume.notes += check_checkpoint(experiment, folder, resume.checkpoint, data)
-            plan = summarize(experiment, Findings())
+        if ranks.is_rank_zero and resume.checkpoint is not None:
+            resume.notes += check_checkpoint(experiment, folder, resume, data)
+            plan = summarize(experiment, findings)
         elif ranks.is_rank_zero:
-            plan = summarize(experiment, check_records(experiment))
+            findings = check_before_training(experiment)
+            plan = summarize(experiment, findings)
             if experiment.settings.parent.run is not None:
-                inherited, resume.metadata["parent"], notes = inherit(experiment)
+                inherited, resume.metadata["parent"], notes = inherit(experiment, data)
                 resume.notes += notes
-    return plan, inherited
+    return plan, inherited, findings
 
 
 def restore(run: Run, state: dict[str, Any] | None, path: Path | None = None) -> None:

@@ -10,27 +10,31 @@ import torch
 from torch import nn
 
 from evenstep.augment import Augment
+from evenstep.augment.pretrained import preprocessing_of
 from evenstep.clock import Plan
 from evenstep.clock.lr import Curve
 from evenstep.config.instantiate import config_errors, instantiate, target_of
-from evenstep.config.job import FACT, Job
+from evenstep.config.job import FACT, Job, with_pretrained
 from evenstep.config.lr_curve import make_curve
 from evenstep.config.settings import read_settings
 from evenstep.config.trees import Config, KeyPath, dotted, map_texts
 from evenstep.distributed.blocks import find_blocks
 from evenstep.distributed.ranks import Ranks
 from evenstep.errors import UserError
+from evenstep.experiment.trained_on import read_trained_on
 from evenstep.interfaces import check_interface, with_defaults
 from evenstep.loaders import Feed, Loader
 from evenstep.loaders.base import Loaded
-from evenstep.rng import seed_globals
+from evenstep.refusals import refuse
+from evenstep.rng import Keys, seed_globals
 from evenstep.samplers.slicing import Slicing
 from evenstep.samplers.stream import ENDLESS, one_pass
 from evenstep.sources.facts import find_fact
+from evenstep.sources.kinds import checked, is_iterable, length_of
 from evenstep.sources.labels import classes_of, targets_of
 from evenstep.sources.lanes import Lanes
 from evenstep.sources.parts import lengths_of, parts_of, tokens_per_record
-from evenstep.sources.splits import Splits, choose_splits, is_iterable, length_of
+from evenstep.sources.splits import Splits, choose_splits
 from evenstep.training import Task
 from evenstep.training.backends import torch_switches
 from evenstep.training.first_weights import FirstWeights, build_on_meta
@@ -51,6 +55,7 @@ class Factory:
         self.world_size = world_size or ranks.world_size
         self.facts = dict(job.facts)
         self.loaders: list[Loader] = []  # all that were made
+        self._spare_model: nn.Module | None = None  # built only to be asked, and not yet used
 
     @property
     def local_ranks(self) -> int:
@@ -79,14 +84,32 @@ class Factory:
         return instantiate(node, f"dataset.{split}")
 
     @cached_property
+    def trained_on(self) -> Keys:
+        """The marks of the records that this run's weights have seen, or else its parent's."""
+        return read_trained_on(self.job, is_saved=bool(self.job.folder))
+
+    @cached_property
     def splits(self) -> Splits:
         config = self.settings.dataset
-        splits = choose_splits(self.dataset, config)
-        for name in filter(config.extra_val.get, config.extra_val):
-            splits.add_extra(name, self.dataset(f"extra_val.{name}"))
+        extra = list(filter(config.extra_val.get, config.extra_val))
+        splits = choose_splits(self.dataset, config, extra, self.trained_on)
         if tokens := tokens_per_record(splits.train):  # kept, so that `eval` needs no training set
             self.facts["tokens_per_record"] = tokens
         return splits
+
+    def test_set(self) -> Any:
+        """None if there is none. It is refused if it has chosen the checkpoint."""
+        config = self.settings.dataset
+        if (test := self.dataset("test")) is None:
+            return None
+        if config.test in (config.val, *config.extra_val.values()):
+            refuse(
+                "splits",
+                "dataset.test is validated on too, so its score would come from the records that "
+                "chose the checkpoint.\nTrain with dataset.val=null, which holds out a part of "
+                "dataset.train.",
+            )
+        return checked("test", test)
 
     def plan(self, dataset_size: int | None) -> Plan:
         settings, tokens = self.settings, self.facts.get("tokens_per_record")
@@ -130,7 +153,7 @@ class Factory:
                 records_per_epoch=lambda: plan.ruler.records_per_epoch,
             )
 
-        feed = self._feed(dataset, augment, True, settings.batch_size)
+        feed = self.feed(dataset, augment, True, settings.batch_size)
         slicing = Slicing(self.world_size, settings.micro_batch_size)
         return build_pipeline(feed, plan, make_sampler, self.loader, slicing, self.ranks.rank)
 
@@ -141,6 +164,9 @@ class Factory:
 
     def model(self, leave_on_meta: bool = False) -> nn.Module:
         """`leave_on_meta` has an effect only under `parallel.meta_init`."""
+        if self._spare_model is not None:
+            model, self._spare_model = self._spare_model, None
+            return model
         config, build = self.settings.parallel, partial(self._instantiate_seeded, "model")
         self._node("model")  # the facts are found in real data
         model = build_on_meta(build) if config.meta_init else build()
@@ -183,7 +209,7 @@ class Factory:
     def first_batch(self, dataset: Any, augment: Augment, size: int) -> Any:
         """The first records, as validation would get them."""
         size = min(size, length_of(dataset) or size)
-        feed = replace(self._feed(dataset, augment, False, size), lanes=None)
+        feed = replace(self.feed(dataset, augment, False, size), lanes=None)
         with closing(self.loader(feed)) as loader:
             return next(iter(loader.batches(one_pass(size, size, 0, 1))))[1]
 
@@ -192,7 +218,7 @@ class Factory:
         size = ENDLESS if is_iterable(dataset) else len(dataset)
         share = -(-settings.batch_size // self.world_size)
         batch_size = settings.val_batch_size or settings.micro_batch_size or share
-        loader = self.loader(self._feed(dataset, augment, False, batch_size))
+        loader = self.loader(self.feed(dataset, augment, False, batch_size))
 
         def batches() -> Iterator[Loaded]:
             return loader.batches(one_pass(size, batch_size, ranks.rank, ranks.world_size))
@@ -210,9 +236,22 @@ class Factory:
                 return self.facts[whole[1]]
             return FACT.sub(lambda found: str(self.facts[found[1]]), text)
 
-        return map_texts(tree, fill)
+        return with_pretrained(map_texts(tree, fill), self._pretrained_cfg)
 
-    def _feed(self, dataset: Any, augment: Augment, training: bool, size: int) -> Feed:
+    def _pretrained_cfg(self) -> dict[str, Any]:
+        if "pretrained_cfg" not in self.facts:
+            if "${pretrained:" in str(self.settings.model):
+                raise UserError(
+                    "a key of the model repeats one that is asked of the model, such as "
+                    "augment.size.\nGive that one a value of its own."
+                )
+            model = self.model()
+            channels = partial(find_fact, "channels", self.splits, "dataset.mean")
+            self.facts["pretrained_cfg"] = preprocessing_of(model, channels)
+            self._spare_model = model
+        return self.facts["pretrained_cfg"]
+
+    def feed(self, dataset: Any, augment: Augment, training: bool, size: int) -> Feed:
         settings, collate = self.settings, None
         if (node := settings.dataset.collate) is not None:
             # A function is the collate_fn itself. A class makes one.

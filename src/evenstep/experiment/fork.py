@@ -10,8 +10,9 @@ from evenstep.clock import Plateau
 from evenstep.config import identity
 from evenstep.config.saved import SavedRun
 from evenstep.errors import UserError
-from evenstep.experiment.leaks import holdout_has_moved
+from evenstep.experiment.checks.leaks import check_unseen
 from evenstep.experiment.wiring import Experiment
+from evenstep.sources.contents import Contents, changes
 from evenstep.sources.labels import classes_of
 from evenstep.training.checkpoints import Checkpoints, read_checkpoint
 from evenstep.training.only_trained import completed
@@ -23,7 +24,9 @@ _OPTIMIZER_STATE = ("optimizer", "optimizer_layout", "train_weights", "added_pea
 _DEFINES_WHAT_IS_FROZEN = ("model", "task", "callbacks", "param_groups", "keep_in_eval")
 
 
-def inherit(experiment: Experiment) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
+def inherit(
+    experiment: Experiment, data: Contents
+) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
     """The parts of a checkpoint to start from, what `run.json` says of the parent, and notes."""
     wanted = experiment.settings.parent
     parent = SavedRun.open(str(wanted.run))
@@ -37,8 +40,7 @@ def inherit(experiment: Experiment) -> tuple[dict[str, Any], dict[str, Any], lis
     origin |= {"step": theirs["step"], "take": wanted.take}
 
     state, notes = _weights_that_fit(experiment, theirs, path)
-    if leak := holdout_has_moved(experiment.factory, theirs):
-        notes.append(f"If this is the parent's data, edited: {leak}")
+    check_unseen(experiment.factory, parent, theirs, data)
     then, now = parent.folder.read("plan").get("classes"), classes_of(experiment.splits.train)
     if then and now and then != now and len(then) == len(now):
         old, new = next(pair for pair in zip(then, now, strict=True) if pair[0] != pair[1])
@@ -89,7 +91,14 @@ def inherit(experiment: Experiment) -> tuple[dict[str, Any], dict[str, Any], lis
             state["optimizer"] = with_new_hyperparameters(theirs["optimizer"], before, after)
     if not identity.touches(changed, _DEFINES_WHAT_IS_FROZEN):
         state |= {name: theirs[name] for name in ("frozen", "in_eval")}
-    if not identity.touches(changed, identity.DEFINES_THE_STREAM):
+    stream = changes(theirs["stream"] | theirs["data"], experiment.pipeline.fingerprint | data)
+    stream = {key: each for key, each in stream.items() if not key.startswith(("val", "extra_val"))}
+    if stream:
+        notes.append(
+            f"The data or its order differs from the parent's (in its {next(iter(stream))}). So "
+            "this is another order, and the pass under way may repeat records that the parent saw."
+        )
+    elif not identity.touches(changed, identity.DEFINES_THE_STREAM):
         state["bookmark"] = theirs["bookmark"]
     return state, origin, notes
 

@@ -6,7 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 from evenstep.config import identity
-from evenstep.config.job import Job
+from evenstep.config.job import PRETRAINED, Job, differences_from
+from evenstep.config.saved import SavedRun
+from evenstep.config.trees import flatten
 from evenstep.errors import UserError
 from evenstep.experiment.resume import ResumeState, find_resume_state, listed_differences
 from evenstep.stores.url import Url
@@ -29,8 +31,9 @@ def resume_with_mirror(mirror: Mirror, job: Job) -> ResumeState:
     if claim is None and files:
         raise UserError(f"{url} holds {min(files)}, and is no mirror of a run.\n{_ELSEWHERE}")
     if claim is not None:
-        _check_same_experiment(claim, job, url)
-        if _is_behind(folder, url, claim, files.keys() >= {"config.yaml", "run.json"}, job):
+        has_run = files.keys() >= {"config.yaml", "run.json"}
+        _check_same_experiment(claim, has_run, job, url)
+        if _is_behind(folder, url, claim, has_run, job):
             mirror.restore()
             notes.append(f"The run was fetched from {url}.")
     resume = find_resume_state(folder, job)
@@ -45,10 +48,14 @@ def resume_with_mirror(mirror: Mirror, job: Job) -> ResumeState:
     return resume
 
 
-def _check_same_experiment(claim: dict[str, Any], job: Job, url: Url) -> None:
-    differences = identity.differences(claim["config"], job.config, claim["links"], job.links)
+def _check_same_experiment(claim: dict[str, Any], has_run: bool, job: Job, url: Url) -> None:
+    if has_run:
+        differences = SavedRun.open(str(url), only_config=True).differences(job)
+    else:  # nothing has been sent yet, and the claim does not say what the model declared
+        unknown = tuple(k for k, v in flatten(job.config).items() if PRETRAINED.match(str(v)))
+        differences = identity.without(differences_from(claim["config"], claim, job), unknown)
     changed = identity.without(differences, identity.FREE_AT_RESUME)
-    refused = identity.refused_at_resume(changed, job.config)
+    refused = identity.without(identity.refused_at_resume(changed, job.config), ("best",))
     # Or a fork that is only longer than its parent would pass for it.
     refused |= {key: each for key, each in differences.items() if key == "parent.run"}
     if refused:

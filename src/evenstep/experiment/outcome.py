@@ -171,4 +171,4 @@ def _objective(summary: dict[str, Any]) -> float | None:
     if best := summary.get("best"):
         return best[best["metric"]]
     last = summary.get("last", {})
-    return None if "val/records" in last else last.get("train/loss")
+    return None if any(name.startswith("val/") for name in last) else last.get("train/loss")

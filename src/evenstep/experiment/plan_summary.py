@@ -4,26 +4,24 @@ from typing import Any
 
 from torch import nn
 
-from evenstep.attributes import find_inside
 from evenstep.clock import Plateau
 from evenstep.clock.plan import Event
 from evenstep.clock.ramp import RampRuler
 from evenstep.clock.schedulers import TorchScheduler
 from evenstep.distributed.tree import walk
+from evenstep.experiment.checks.before_training import Findings
 from evenstep.experiment.plan_text import plan_text
-from evenstep.experiment.record_checks import Findings
 from evenstep.experiment.sharding import describe_parallel
 from evenstep.experiment.wiring import Experiment
-from evenstep.interfaces import original, overrides
+from evenstep.sources.kinds import is_iterable, length_of
 from evenstep.sources.labels import classes_of
-from evenstep.sources.splits import is_iterable, length_of
 from evenstep.sources.unlabelled import describe_inputs
-from evenstep.training import Callback
 from evenstep.training.best import Best
 from evenstep.training.exact import shares_of
 from evenstep.training.gpu import BATCH_NORMS
-from evenstep.training.task import module_of, phases_of
+from evenstep.training.task import phases_of
 
+_FEW_STEPS = 20
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 
 
@@ -36,6 +34,9 @@ def summarize(experiment: Experiment, findings: Findings) -> dict[str, Any]:
     parallel, parallel_notes = describe_parallel(
         experiment.modes.roots, experiment.blocks, experiment.factory
     )
+    of_the_length = _of_the_length(experiment)
+    # Nobody expects a few steps, or less than one pass, to reach everything.
+    is_trial = plan.total_steps <= _FEW_STEPS or plan.end_position < (size or 0)
     summary = {
         "schedule": settings.schedule.kind,
         "length": settings.schedule.length,
@@ -75,6 +76,8 @@ def summarize(experiment: Experiment, findings: Findings) -> dict[str, Any]:
         "checkpoint": _event(plan.checkpoint, settings.schedule.checkpoint_every),
         "log": _event(plan.log),
         "warmup_steps": warmup_steps,
+        "decay_start": getattr(experiment.lr_curve, "decay_start", None),
+        "accept": settings.accept,
         "notes": [
             *splits.notes,
             *stream.sampler.notes(),
@@ -85,8 +88,9 @@ def summarize(experiment: Experiment, findings: Findings) -> dict[str, Any]:
             *_module_notes(experiment),
             *_loop_notes(experiment),
             *findings.notes,
+            *(of_the_length if is_trial else ()),
         ],
-        "warnings": _warnings(experiment, micro_batches, warmup_steps or 0) + findings.warnings,
+        "warnings": ([] if is_trial else of_the_length) + _warnings(experiment, micro_batches),
     }
     return summary | {"text": plan_text(summary, settings.optimizer["lr"])}
 
@@ -97,7 +101,7 @@ def _event(event: Event, written: str | None = None) -> dict[str, Any]:
 
 
 def _best(best: Best) -> dict[str, Any]:
-    return {"metric": best.metric, "mode": best.mode, "mode_is_guessed": best.mode_is_guessed}
+    return {"metric": best.metric, "mode": best.mode}
 
 
 def _optimizers(experiment: Experiment) -> dict[str, dict[str, Any]]:
@@ -174,36 +178,23 @@ def _exact_notes(experiment: Experiment) -> list[str]:
     ]
 
 
-def _warnings(experiment: Experiment, micro_batches: list[list[int]], warmup: int) -> list[str]:
-    plan, settings, pipeline = experiment.plan, experiment.settings, experiment.pipeline
-    found = []
+def _of_the_length(experiment: Experiment) -> list[str]:
+    """What the run is too short or too long for."""
+    plan, found = experiment.plan, []
     if not is_iterable(experiment.splits.train):
-        found += pipeline.stream.sampler.warnings(plan.end_position)
+        found += experiment.pipeline.stream.sampler.warnings(plan.end_position)
+    ramp = plan.ruler.stretches if isinstance(plan.ruler, RampRuler) else None
+    if ramp and ramp[-1].steps_before >= plan.total_steps:
+        found.append("batch_ramp is as long as the run, which never reaches batch_size.")
+    if getattr(experiment.lr_curve, "warmup_steps", 0) > plan.total_steps:
+        found.append("lr.warmup is longer than the run, which never reaches optimizer.lr.")
+    return found
+
+
+def _warnings(experiment: Experiment, micro_batches: list[list[int]]) -> list[str]:
+    found = []
     if idle := micro_batches.count([]):
         found.append(f"{idle} rank(s) get no micro-batch and stay idle. Lower micro_batch_size.")
-    mixes = pipeline.feed.augment.mixes_records or experiment.task.mixes_records
-    if mixes and settings.micro_batch_size is None:
-        found.append(
-            "Records are mixed or mined within a micro-batch, so the run depends on the number "
-            "of ranks. Set micro_batch_size."
-        )
-    saves_itself = overrides(experiment.task, Callback, "state_dict")
-    if module_of(experiment.task) is None and not saves_itself:
-        inside = find_inside(original(experiment.task), lambda each: isinstance(each, nn.Module))
-        if trainable := [
-            n for n, m in inside.items() if any(p.requires_grad for p in m.parameters())
-        ]:
-            found.append(
-                f"The task's {trainable[0]} is neither trained nor saved, since the task is not an "
-                "nn.Module."
-            )
-    if (
-        isinstance(plan.ruler, RampRuler)
-        and plan.ruler.stretches[-1].steps_before >= plan.total_steps
-    ):
-        found.append("batch_ramp is as long as the run, which never reaches batch_size.")
-    if warmup > plan.total_steps:
-        found.append("lr.warmup is longer than the run, which never reaches optimizer.lr.")
-    if settings.best.patience is not None and not experiment.validations:
+    if experiment.settings.best.patience is not None and not experiment.validations:
         found.append("best.patience has no effect without validation data.")
     return found

@@ -30,6 +30,7 @@ def plan_text(plan: dict[str, Any], peak_lr: float) -> str:
     passes = plan["passes_by_part"] or ({"the data": plan["passes"]} if plan["passes"] else {})
     shares = dict.fromkeys(map(_share, plan["micro_batches"]))
     warmup = f", after {plan['warmup_steps']:,} warm-up step(s)" if plan["warmup_steps"] else ""
+    decay = f", and decays from step {plan['decay_start']:,}" if plan["decay_start"] else ""
     rows = {
         "data": data,
         "classes": _some(plan["classes"] or []),
@@ -56,10 +57,11 @@ def plan_text(plan: dict[str, Any], peak_lr: float) -> str:
         f"on {plan['world_size']} {plan['device']} rank(s)",
         "parallel": plan["parallel"],
         "ramp": ", ".join(f"{size:,} from step {step:,}" for step, size in plan["batch_ramp"]),
-        "lr": f"peaks at {peak}{warmup}" + (f"; {_some(scales)}" if scales else ""),
+        "lr": f"peaks at {peak}{warmup}{decay}" + (f"; {_some(scales)}" if scales else ""),
         "best": _best(plan["best"]) if plan["best"] else "",
         **{name: event(plan[name]) for name in ("validate", "checkpoint", "log") if plan[name]},
         "mirror": plan["remote"],
+        "accepted": ", ".join(plan["accept"]),
     }
     lines = ["Plan", *(f"  {name:<11}{text}" for name, text in rows.items() if text)]
     lines += [f"Note: {note}" for note in plan["notes"]]
@@ -78,8 +80,7 @@ def _optimizer(named: tuple[str, dict[str, Any]]) -> str:
 
 
 def _best(best: dict[str, Any]) -> str:
-    guess = " (a guess from its name; best.mode sets it)" if best["mode_is_guessed"] else ""
-    return f"the {'lowest' if best['mode'] == 'min' else 'highest'} {best['metric']}{guess}"
+    return f"the {'lowest' if best['mode'] == 'min' else 'highest'} {best['metric']}"
 
 
 def _share(micro_batches: list[int]) -> str:

@@ -1,21 +1,25 @@
 """Checks that need the data or the model, made before the first step."""
 
+import torch
 from torch import nn
 
+from evenstep.attributes import find_inside
 from evenstep.clock import Plateau
 from evenstep.errors import SharedError, UserError
 from evenstep.experiment.sharding import check_can_shard
-from evenstep.experiment.trial import trial_copy, trial_forward
+from evenstep.experiment.trial import Trial, trial_forward
 from evenstep.experiment.wiring import Experiment
+from evenstep.interfaces import class_name, original, overrides
+from evenstep.refusals import refuse
 from evenstep.serialization import without_numpy
-from evenstep.sources.labels import classes_of
-from evenstep.sources.splits import check_same_classes
+from evenstep.sources.splits import checked_against
+from evenstep.training import Callback
 from evenstep.training.first_weights import is_on_meta
 from evenstep.training.gpu import BATCH_NORMS
-from evenstep.training.modes import Modes
-from evenstep.training.modules import named_modules, roots_of, sparse_embeddings
+from evenstep.training.held_metrics import metrics_in
+from evenstep.training.modules import named_modules, sparse_embeddings
 from evenstep.training.optimizer_specs import check_phases
-from evenstep.training.task import can_evaluate, phases_of
+from evenstep.training.task import can_evaluate, module_of, phases_of
 
 
 def preflight(experiment: Experiment) -> None:
@@ -24,6 +28,8 @@ def preflight(experiment: Experiment) -> None:
     _check_optimizers(experiment)
     _check_scoring(experiment)
     _check_modules(experiment)
+    _check_task_weights(experiment)
+    _check_mixing(experiment)
     _check_sync_batchnorm(experiment)
     _check_exact(experiment)
     check_can_shard(experiment.modes.roots, experiment.blocks, experiment.factory)
@@ -61,11 +67,9 @@ def _check_scoring(experiment: Experiment) -> None:
             )
         experiment.lr_curve.follow([], experiment.best.mode)
     if experiment.settings.test_at_end:
-        if (test := experiment.factory.dataset("test")) is None or not can_evaluate(
-            experiment.task
-        ):
+        if (test := experiment.factory.test_set()) is None or not can_evaluate(experiment.task):
             raise UserError("test_at_end=true needs a dataset.test, and a task with evaluate.")
-        check_same_classes("dataset.test", test, classes_of(experiment.splits.train))
+        checked_against(experiment.splits.train, "test", test)
 
 
 def _check_modules(experiment: Experiment) -> None:
@@ -85,6 +89,35 @@ def _check_modules(experiment: Experiment) -> None:
                 f"the {name} has an embedding with sparse=True, and NCCL cannot all-reduce sparse "
                 "gradients.\nSet sparse=False, or launch.nproc=1."
             )
+
+
+def _check_task_weights(experiment: Experiment) -> None:
+    task = experiment.task
+    if module_of(task) is not None or overrides(task, Callback, "state_dict"):
+        return
+    metrics = list(metrics_in(original(task)).values())
+    held = find_inside(original(task), lambda each: isinstance(each, nn.Module | torch.Tensor))
+    for name, each in held.items():
+        tensors = each.parameters() if isinstance(each, nn.Module) else [each]
+        if any(t.requires_grad for t in tensors) and not any(each is m for m in metrics):
+            refuse(
+                "task_weights",
+                f"{class_name(task)}'s {name} requires a gradient, but would be neither trained "
+                "nor saved.\nTo train it, make the task a subclass of nn.Module, with "
+                "super().__init__() first. If it is fixed, as a teacher is, call "
+                "requires_grad_(False) on it.",
+            )
+
+
+def _check_mixing(experiment: Experiment) -> None:
+    mixes = experiment.pipeline.feed.augment.mixes_records or experiment.task.mixes_records
+    if mixes and experiment.factory.world_size > 1 and experiment.settings.micro_batch_size is None:
+        share = -(-experiment.settings.batch_size // experiment.factory.world_size)
+        refuse(
+            "ranks",
+            "records are mixed or mined within a micro-batch, so the run would depend on the "
+            f"number of ranks.\nFix its size, as in micro_batch_size={share}",
+        )
 
 
 def _check_sync_batchnorm(experiment: Experiment) -> None:
@@ -125,11 +158,12 @@ def _check_batch_norm_on_one_record(experiment: Experiment) -> None:
         return
     if is_on_meta(experiment.model):
         return
-    forward = trial_copy(experiment.model, experiment.task, "a micro-batch of one record")
-    Modes(roots_of(forward.model, forward.task), experiment.settings.keep_in_eval).train()
+    trial = Trial.copying(factory, experiment.model, experiment.task, "a micro-batch of one record")
     try:
-        trial_forward(forward, factory, pipeline, 1)
+        trial_forward(trial, pipeline, 1, sets_modes=True)
     except ValueError as error:
+        if "process group" in str(error):  # a collective, which a trial cannot run
+            return
         if "more than 1 value" not in str(error):
             raise
         is_short = all(1 not in rank for rank in slicing.sizes(ruler.batch_size))

@@ -1,12 +1,18 @@
 """What rank 0 writes and prints when an attempt starts."""
 
+import json
 import uuid
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from evenstep.config.check import build_loggers
 from evenstep.experiment.resume import ResumeState
+from evenstep.experiment.trained_on import write_trained_on
 from evenstep.experiment.wiring import Experiment
+from evenstep.sources.digest import digest
+from evenstep.sources.holdout import NO_MARKS
 from evenstep.tracking import RunInfo
 from evenstep.tracking.picture import draw_batch
 from evenstep.tracking.provenance import record_code
@@ -34,8 +40,13 @@ def start_tracking(
     code = record_code(folder.path, f"-{number}" if number > 1 else "")
     metadata[_ATTEMPTS].append({"step": run.step, "world_size": run.ranks.world_size, **code})
     folder.write("summary", run.tracker.summary("running", run.step, run.best.summary()))
-    folder.write("run", metadata | job.metadata() | {"facts": experiment.factory.facts})
-    folder.write_config(experiment.config)
+    factory, carved = experiment.factory, experiment.splits.carved
+    write_trained_on(folder, np.union1d(factory.trained_on, carved.marks if carved else NO_MARKS))
+    # JSON would turn a dict's numbers into text, so such a fact is found in the data each time.
+    facts = {k: v for k, v in factory.facts.items() if json.loads(json.dumps(v)) == v}
+    data = digest({k: v for k, v in run.data.items() if k.startswith("training ")})
+    folder.write_config(experiment.config)  # first, since run.json says which format both are in
+    folder.write("run", metadata | job.metadata() | {"facts": facts, "data": data[:8]})
     folder.write("plan", plan)
 
     info("\n".join([plan["text"], *(f"Note: {note}" for note in resume.notes)]))

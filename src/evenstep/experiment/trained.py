@@ -9,7 +9,7 @@ from torch import nn
 
 from evenstep.errors import UserError
 from evenstep.experiment.factory import Factory
-from evenstep.sources.splits import checked, length_of
+from evenstep.sources.kinds import length_of
 from evenstep.training.checkpoints import WEIGHTS, Checkpoints, read_checkpoint
 from evenstep.training.modules import deep_copy, load_module_state
 from evenstep.training.only_trained import completed
@@ -80,7 +80,7 @@ def score_test_split(factory: Factory, run: Run) -> Scores:
     """`test_at_end`: what `evenstep eval --split test` gives, on all ranks."""
     ranks, found = run.ranks, None
     with ranks.share_errors():
-        dataset = checked("test", factory.dataset("test"))
+        dataset = factory.test_set()
         if ranks.is_rank_zero:
             trained = Trained.read(Path(factory.job.folder), None)
             run.tracker.console.info(f"Scoring {trained.describe('model')}, on the test split.")

@@ -16,8 +16,9 @@ from evenstep.experiment.sharding import blocks_of, shard
 from evenstep.experiment.trained import score_test_split
 from evenstep.experiment.trial import initialize_lazy_modules
 from evenstep.interfaces import original
+from evenstep.sources.kinds import length_of
 from evenstep.sources.labels import classes_of
-from evenstep.sources.splits import Splits, length_of
+from evenstep.sources.splits import Splits
 from evenstep.tracking.console import Console
 from evenstep.tracking.tracker import Tracker
 from evenstep.training import Task

@@ -9,7 +9,7 @@ from evenstep.loaders.threads import Threads, crops_photos
 from evenstep.loaders.workers import Workers
 from evenstep.sources.image_files import ImageFiles
 from evenstep.sources.iterables import ShardGroups
-from evenstep.sources.splits import is_iterable
+from evenstep.sources.kinds import is_iterable
 
 
 def auto(feed: Feed, local_ranks: int = 1, workers: int | None = None, prefetch: int = 2) -> Loader:

@@ -14,7 +14,7 @@ from evenstep.augment import CropFlip, Normalize, ResizedCrop
 from evenstep.errors import UserError, missing_extra
 from evenstep.loaders.base import Loaded, Loader
 from evenstep.loaders.feed import Feed, check_counts
-from evenstep.loaders.threads import default_threads
+from evenstep.loaders.threads import Threads, default_threads
 from evenstep.samplers.stream import MicroBatch
 from evenstep.sources.arrays import ArrayDataset, as_tensor, widened
 from evenstep.sources.decoding import decode
@@ -69,6 +69,9 @@ class Dali(Loader):
         self.description = f"dali ({self.workers} thread(s) per rank, on the {feed.device.type})"
 
     def batches(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Loaded]:
+        if not self.feed.training:  # DALI's pixels differ a little from those of an export's user
+            yield from Threads(self.feed, 1, self.workers, self.prefetch).batches(micro_batches)
+            return
         pending: deque[MicroBatch] = deque()
         # A pass that ran to its end leaves its pipeline for the next one.
         (pipeline, source), self._idle = self._idle or (None, _Source()), None
@@ -171,9 +174,9 @@ class Dali(Loader):
                 images = images.gpu() if on_gpu else images
                 images = fn.slice(images, out_of_bounds_policy="pad", **window)
             if self.resizes:
-                images = fn.resize(
-                    images, size=size[0], interp_type=types.INTERP_LINEAR, antialias=True
-                )
+                is_cubic = self.augment.interpolation == "bicubic"
+                kind = types.INTERP_CUBIC if is_cubic else types.INTERP_LINEAR
+                images = fn.resize(images, size=size[0], interp_type=kind, antialias=True)
             scaled = {
                 "mean": (255 * mean).flatten().tolist(),
                 "std": (255 * std).flatten().tolist(),

@@ -20,9 +20,9 @@ from evenstep.samplers.stream import MicroBatch
 from evenstep.sources.arrays import ArrayDataset
 from evenstep.sources.generators import generators_in, seed_generators
 from evenstep.sources.image_files import ImageFiles
+from evenstep.sources.kinds import is_iterable, unwrapped
 from evenstep.sources.lanes import Lanes
 from evenstep.sources.remote import REQUESTS, RemoteReader
-from evenstep.sources.splits import is_iterable, unwrapped
 from evenstep.sources.text.token_rows import TokenRows
 
 

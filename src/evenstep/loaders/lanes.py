@@ -13,7 +13,7 @@ from evenstep.loaders.feed import Feed, check_counts
 from evenstep.loaders.piping import explain_dead_worker, from_worker
 from evenstep.loaders.workers import default_workers
 from evenstep.samplers.stream import MicroBatch
-from evenstep.sources.iterable_trial import Trial, try_out
+from evenstep.sources.iterable_trial import state_works
 from evenstep.sources.lanes import START, Bookmark, LaneReader, Lanes
 
 _POSITIONS_A_LANE = 2**40  # in validation, where a lane's length is not known beforehand
@@ -40,18 +40,12 @@ class LaneLoader(Loader):
         reader, count = self.reader, self.lanes.count
         least, rest = divmod(reader.shards, count)
         shards = f"{least} or {least + 1}" if rest else str(least)
-        resume = (
-            "loads each lane's state" if self._trial.state_works else "reads each lane's pass again"
-        )
+        resume = "loads each lane's state" if self._state_works else "reads each lane's pass again"
         notes = [
             f"dataset.train has {count} lanes of {shards} shard(s), and the order depends on that "
             "number. Each lane gives as many records, so one with fewer starts its next pass "
             f"sooner, and its records are seen more often. A resume {resume}."
         ]
-        if not self._trial.repeats:
-            notes.append(
-                "Two copies of dataset.train gave different records. Seed what it draws from."
-            )
         return notes
 
     def explain(self, error: BaseException) -> UserError | None:
@@ -66,17 +60,17 @@ class LaneLoader(Loader):
             yield self.feed.deliver(batch, micro_batch)
 
     @cached_property
-    def _trial(self) -> Trial:
+    def _state_works(self) -> bool:
         if "trial" in self.bookmark:
-            return Trial(*self.bookmark["trial"])
+            return self.bookmark["trial"][-1]
         dataset, shards = self.feed.dataset, self.reader.shards
-        return try_out(dataset.shard(num_shards=shards, index=0) if shards > 1 else dataset)
+        return state_works(dataset.shard(num_shards=shards, index=0) if shards > 1 else dataset)
 
     def _training(
         self, micro_batches: Iterable[MicroBatch]
     ) -> Iterator[tuple[MicroBatch, list[Any]]]:
         lanes, readers, step = self.lanes, None, -1
-        self.reader.keeps_state = self._trial.state_works
+        self.reader.keeps_state = self._state_works
         for micro_batch in micro_batches:
             if readers is None:
                 step = micro_batch.batch_start // lanes.batch_size - 1
@@ -87,7 +81,7 @@ class LaneLoader(Loader):
                 taken = {lane: own for reader in readers for lane, own in next(reader).items()}
                 items = [item for lane in lanes.mine for item in taken[lane][0]]
                 self.bookmark = {f"lane {lane}": own[1] for lane, own in taken.items()}
-                self.bookmark["trial"] = list(self._trial)
+                self.bookmark["trial"] = [self._state_works]
             first = (
                 micro_batch.positions.start - micro_batch.batch_start - lanes.mine[0] * lanes.slots
             )

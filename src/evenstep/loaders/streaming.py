@@ -15,7 +15,7 @@ from evenstep.loaders.piping import explain_dead_worker, from_worker
 from evenstep.loaders.workers import default_workers
 from evenstep.samplers.stream import ENDLESS, MicroBatch
 from evenstep.sources.digest import digest
-from evenstep.sources.iterable_trial import Trial, try_out
+from evenstep.sources.iterable_trial import state_works
 from evenstep.sources.iterables import ShardGroups
 
 
@@ -39,9 +39,9 @@ class Streaming(Loader):
         self.suggests_lanes = local_ranks > 1 or int(os.environ.get("WORLD_SIZE", 1)) > 1
 
     def notes(self) -> list[str]:
-        groups, trial = self.groups, self._trial
+        groups = self.groups
         order = f"shuffled {groups.buffer:,} at a time" if groups.buffer else "in a fixed order"
-        resume = "loads its state_dict" if trial.state_works else "reads its pass again up to there"
+        resume = "loads its state_dict" if self._state_works else "reads its pass again up to there"
         notes = [
             f"dataset.train is an iterable of {groups.shards} shard(s): every rank reads all of it "
             f"and keeps its slice. Records come {order}. A resume {resume}."
@@ -50,22 +50,17 @@ class Streaming(Loader):
             notes.append(
                 f"With dataset.lanes=N, up to {groups.shards}, each rank would read only a part."
             )
-        if not trial.repeats:
-            notes.append(
-                "Two copies of dataset.train gave different records, so this run cannot be "
-                "repeated or resumed exactly. Seed what it draws from."
-            )
         return notes
 
     def explain(self, error: BaseException) -> UserError | None:
         return explain_dead_worker(error) if self.workers else None
 
     @cached_property
-    def _trial(self) -> Trial:
+    def _state_works(self) -> bool:
         """A resume takes the result from its bookmark, and so reads no earlier record."""
         if "trial" in self.bookmark:
-            return Trial(*self.bookmark["trial"])
-        return try_out(self.feed.dataset)
+            return self.bookmark["trial"][-1]
+        return state_works(self.feed.dataset)
 
     def probe(self) -> str:
         """A hash of the first records, which must be the same on every rank."""
@@ -101,7 +96,7 @@ class Streaming(Loader):
     def _open(self) -> None:
         if self._blocks is None:
             start = self.bookmark if self.feed.training else self._start_of_pass(0, 0)
-            self.groups.keeps_state = self.feed.training and self._trial.state_works
+            self.groups.keeps_state = self.feed.training and self._state_works
             is_usable = start["block"] == 0 or self.groups.keeps_state
             self._blocks = self._read_blocks(start) if is_usable else self._read_pass_again(start)
             self._block: list[Any] = []
@@ -112,7 +107,7 @@ class Streaming(Loader):
         self._start += len(self._block)
         self._block, bookmark = next(self._blocks, ([], None))
         if bookmark is not None and self.feed.training:
-            self.bookmark = bookmark | {"trial": list(self._trial)}
+            self.bookmark = bookmark | {"trial": [self._state_works]}
         return bookmark is not None
 
     def _skip_to(self, position: int) -> None:

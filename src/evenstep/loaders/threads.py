@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from evenstep.augment.resized_crop import ResizedCrop, Window, resized
+from evenstep.augment.resized_crop import ResizedCrop, Window
 from evenstep.errors import UserError, require_at_least
 from evenstep.loaders.base import Loaded, Loader
 from evenstep.loaders.buffers import Buffers
@@ -73,20 +73,15 @@ class Threads(Loader):
                 raise UserError(
                     "loader.cache needs image files and augment=imagenet. Set it to null."
                 )
-        self.feed, self.workers, self.prefetch, self.cache_side = (
-            feed,
-            max(workers, 1),
-            prefetch,
-            cache,
-        )
+        self.feed, self.workers, self.prefetch = feed, max(workers, 1), prefetch
+        # Scores and predictions come from the pixels that an export's user will have.
+        self.cache_side = cache if feed.training else None
         self._buffers = Buffers()
         cached = f", from a cache of short side {cache}" if cache else ""
         self.description = f"threads ({self.workers} per rank{cached})"
 
     def notes(self) -> list[str]:
-        lossy = (
-            f"Crops are cut from copies of short side {self.cache_side}, and have no finer detail."
-        )
+        lossy = f"Training crops are cut from copies of short side {self.cache_side}."
         return [lossy] if self.cache_side else []
 
     def prepare(self) -> None:
@@ -165,7 +160,7 @@ class Threads(Loader):
             crop, flipped = self._crop(
                 int(records[slot]), lambda h, w: augment.window(h, w, place), size
             )
-            pixels = resized(torch.from_numpy(crop).permute(2, 0, 1), size).numpy()
+            pixels = augment.resized(torch.from_numpy(crop).permute(2, 0, 1), size).numpy()
             if augment.has_policy_at(place):
                 pixels, flipped = augment.with_policy(pixels, flipped, place), False
             if on_cpu:
@@ -193,6 +188,7 @@ class Threads(Loader):
             window = choose(*found)
             # Decode at 1/2, 1/4 or 1/8 scale, which is faster, if the crop still covers `size`.
             shrink = max(n for n in (1, 2, 4, 8) if n == 1 or min(window[2:4]) >= n * size)
+            shrink = shrink if self.feed.training else 1
             with suppress(ValueError):  # a damaged file falls through to `decode`
                 pixels = decode_top(content, found, window.top + window.height, shrink)
                 return _cut(pixels, window, 1 / shrink, 1 / shrink), window.flipped

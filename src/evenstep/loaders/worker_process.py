@@ -1,17 +1,22 @@
 """Setup of DataLoader workers: signal handling, and how they report errors."""
 
+import fcntl
+import io
 import os
 import re
 import signal
 import sys
 import threading
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from evenstep.attributes import find_inside
 from evenstep.errors import UserError
 from evenstep.loaders.feed import RecordError, is_out_of_shared_memory
 from evenstep.signals import STOP_SIGNALS, when_orphaned
@@ -63,6 +68,23 @@ def _init_worker(_worker: int) -> None:
     if opencv := sys.modules.get("cv2"):
         opencv.setNumThreads(0)
     _follow_parent()
+    _reopen_files()
+
+
+def _reopen_files() -> None:
+    """A fork shares each open file's offset, so the workers' seeks and reads would mix."""
+    dataset = get_worker_info().dataset  # type: ignore[union-attr]
+    updated = find_inside(dataset, lambda each: isinstance(each, io.BufferedRandom)).values()
+    also = {each.fileno() for each in updated if not each.closed}
+    for link in Path("/proc/self/fd").glob("*"):  # other systems spawn their workers
+        with suppress(OSError):
+            descriptor = int(link.name)
+            access = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
+            if link.is_file() and (access == os.O_RDONLY or descriptor in also):
+                own = os.open(link, access)
+                os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+                os.dup2(own, descriptor, os.get_inheritable(descriptor))
+                os.close(own)
 
 
 def _follow_parent() -> None:

@@ -1,6 +1,5 @@
 """Any map-style dataset, on a torch DataLoader whose workers live for the whole run."""
 
-import io
 import multiprocessing
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -10,7 +9,6 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from evenstep.attributes import find_inside
 from evenstep.augment import Transforms
 from evenstep.augment.fast_choice import as_resized_crop
 from evenstep.containers import map_leaves, map_tensors
@@ -18,7 +16,6 @@ from evenstep.errors import UserError
 from evenstep.loaders.base import Loaded, Loader
 from evenstep.loaders.feed import (
     Feed,
-    RecordError,
     check_counts,
     is_out_of_shared_memory,
     usable_cores,
@@ -26,10 +23,6 @@ from evenstep.loaders.feed import (
 from evenstep.loaders.worker_process import DEAD_WORKER, SHARED_MEMORY_ADVICE, Failure, data_loader
 from evenstep.samplers.stream import MicroBatch
 from evenstep.sources.image_files import ImageFiles
-
-
-def _is_open_file(value: object) -> bool:
-    return isinstance(value, io.BufferedReader | io.FileIO | io.TextIOWrapper) and not value.closed
 
 
 def default_workers(local_ranks: int) -> int:
@@ -62,7 +55,7 @@ class Workers(Loader):
             yield self.feed.deliver(batch.content, self._requests.pending.popleft())
 
     def notes(self) -> list[str]:
-        augment, notes = self.feed.image_augment, self._shared_handles()
+        augment, notes = self.feed.image_augment, []
         if type(augment) is Transforms and self.feed.is_plain(ImageFiles):
             if self.feed.collate is None and (keys := as_resized_crop(augment.train)):
                 notes.append(f"These transforms load faster, with other draws, as: {keys}")
@@ -70,14 +63,6 @@ class Workers(Loader):
                     "That validates on a centre crop of augment.val_crop of the short side."
                 )
         return notes
-
-    def _shared_handles(self) -> list[str]:
-        if not self.workers or not (handles := find_inside(self.feed.dataset, _is_open_file)):
-            return []
-        return [
-            f"The dataset holds an open file ({next(iter(handles))}), and the workers share its "
-            "position, so their reads can mix. Open it in __getitem__, or set loader.workers=0."
-        ]
 
     def activity(self) -> str | None:
         records = ", ".join(map(str, self._reader.progress[1::2]))
@@ -88,8 +73,6 @@ class Workers(Loader):
 
     def explain(self, error: BaseException) -> UserError | None:
         """torch reports a dead worker from a signal handler, in whatever code is running."""
-        if isinstance(error, RecordError) and (notes := self._shared_handles()):
-            return UserError(f"{error}\n{notes[0]}")
         if not (found := DEAD_WORKER.match(str(error))):
             return None
         if is_out_of_shared_memory(error):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 REPEATS = ("seed", "dataset.fold")  # runs that differ only in these are one setting
+DATA = "data"  # a digest of what the files held, which older runs lack
 _TARGET = "._target_"
 
 
@@ -41,6 +42,7 @@ def differing_keys(runs: list[Values]) -> list[str]:
     for group in twins.values():
         keys += _differing(group, [key for run in group for key in run.others])
     keys = list(dict.fromkeys(keys))
+    keys += [DATA] if _has_data_changed(runs, keys) else []
     kept = [key for key in keys if not _goes_with_a_class(key, keys, runs)]
     return sorted(kept, key=lambda key: key in REPEATS)
 
@@ -51,6 +53,13 @@ def shown(key: str, runs: list[Values]) -> tuple[str, list[str]]:
     short = [each.rpartition(".")[2] for each in cells]
     is_enough = key.endswith(_TARGET) and len(set(short)) == len(set(cells))
     return key.removesuffix(_TARGET), short if is_enough else cells
+
+
+def _has_data_changed(runs: list[Values], keys: list[str]) -> bool:
+    """Whether runs that name the same data have read different things."""
+    naming = [key for key in keys if key.startswith("dataset.") and key not in REPEATS]
+    known = {(*map(run.compared, naming), run.saved[DATA]) for run in runs if run.saved.get(DATA)}
+    return len(known) > len({each[:-1] for each in known})
 
 
 def _differing(runs: list[Values], keys: list[str]) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 from evenstep.errors import UserError
 from evenstep.reports.columns import REPEATS, Values, differing_keys, shown
 from evenstep.reports.results import Result
-from evenstep.tracking.metrics_file import guessed_mode
+from evenstep.tracking.directions import known_mode
 from evenstep.tracking.run_folder import RunFolder
 
 ValuesOf = Callable[[RunFolder], Values]
@@ -38,13 +38,15 @@ class Comparison:
         self.metric = statistics.mode(objectives or [("train/loss", "min")])[0]
         self.is_mixed = len(self.stated_modes) > 1
 
-    def mode(self, metric: str) -> str:
-        like = metric.replace("test/", "val/", 1)
-        return self.stated_modes.get(metric) or self.stated_modes.get(like) or guessed_mode(metric)
+    def mode(self, metric: str) -> str | None:
+        """A direction that is stated for a metric holds for it on every split."""
+        alike = {name.rpartition("/")[2]: mode for name, mode in self.stated_modes.items()}
+        stated = self.stated_modes.get(metric) or alike.get(metric.rpartition("/")[2])
+        return stated or known_mode(metric)
 
     def direction(self, metric: str) -> str:
-        guess = "" if metric in self.stated_modes else ", going by its name"
-        return f"{'higher' if self.mode(metric) == 'max' else 'lower'} is better{guess}"
+        words = {"max": "higher is better", "min": "lower is better"}
+        return words.get(str(self.mode(metric)), "no direction is known")
 
     def label(self, result: Result, with_repeats: bool = True) -> str:
         keys = self.keys if with_repeats else self.setting_keys
@@ -64,7 +66,7 @@ class Comparison:
         for each in self.results:
             own = metric or self._metric_of([each])
             row: list[Any] = [*self.cells[each], each.status, each.step, *[own][:is_mixed]]
-            row += [each.best(own, self.mode(own)), each.last(own)]
+            row += [self._best(each, own), each.last(own)]
             row += [each.median("perf/records_per_s"), each.median("perf/data_wait")]
             rows.append([*row, self.path_of(each)])
         return [*self.keys, "status", "step", *scores, "records/s", "data wait", "folder"], rows
@@ -76,16 +78,14 @@ class Comparison:
             own = metric or self._metric_of(group)
             done = [each for each in group if each.status == "finished"]
             tested = own.replace("val/", "test/", 1) if own.startswith("val/") else ""
-            best = _mean_and_spread([each.best(own, self.mode(own)) for each in done])
+            best = _mean_and_spread([self._best(each, own) for each in done])
             scores = [*best, *_mean_and_spread([each.last(own) for each in done])]
             scores += _mean_and_spread([each.last(tested) for each in done])
             counts = len(done), len(group) - len(done)
             rows.append([*self._setting_cells(group[0]), *counts, own, *scores, ""])
             if own == (metric or self.metric) and best[0] is not None and not math.isnan(best[0]):
                 bests[number] = best[0] if self.mode(own) == "max" else -best[0]
-        name = metric or self.metric
-        is_score = not (name == "lr" or name.startswith(("lr/", "perf/")) or "grad_norm" in name)
-        if len(bests) > 1 and is_score:
+        if len(bests) > 1 and self.mode(metric or self.metric) is not None:
             rows[max(bests, key=bests.__getitem__)][-1] = "best"
         scored = (
             f"{kind}: {what}" for kind in ("best", "last", "test") for what in ("mean", "std")
@@ -98,6 +98,12 @@ class Comparison:
             for each in self.results
             if each.summary.get("error")
         ]
+
+    def _best(self, result: Result, metric: str) -> float | None:
+        is_score = not (
+            metric == "lr" or metric.startswith(("lr/", "perf/")) or "grad_norm" in metric
+        )
+        return result.best(metric) if is_score else None
 
     def _setting_cells(self, result: Result) -> list[str]:
         return self.cells[result][: len(self.setting_keys)]

@@ -17,14 +17,13 @@ class Curve:
     def __init__(self) -> None:
         self.points: list[list[Any]] = []
         self.rows_per_point = 1
-        self.lowest, self.highest, self.last = math.inf, -math.inf, math.nan
+        self.last = math.nan
 
     def add(self, axes: list[Any], value: float | None) -> None:
         """None is how the file holds NaN and infinity."""
         self.last = math.nan if value is None else value
         if value is None or not math.isfinite(value):
             return
-        self.lowest, self.highest = min(self.lowest, value), max(self.highest, value)
         points = self.points
         if len(points) == _MOST_POINTS and points[-1][2] == self.rows_per_point:
             pairs = zip(points[::2], points[1::2], strict=True)
@@ -34,9 +33,6 @@ class Curve:
             points[-1] = [axes, points[-1][1] + value, points[-1][2] + 1]
         else:
             points.append([axes, value, 1])
-
-    def best(self, mode: str) -> float:
-        return (self.highest if mode == "max" else self.lowest) if self.points else math.nan
 
     def median(self) -> float | None:
         return statistics.median(s / n for _, s, n in self.points) if self.points else None

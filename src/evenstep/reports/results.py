@@ -1,5 +1,6 @@
 """Finds the runs in a folder, and reads how each did."""
 
+import math
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,8 +39,11 @@ class Result:
         has_validated = any(name.startswith("val") for name in self.curves)
         return ("train/loss", "min") if self.status == "finished" and not has_validated else None
 
-    def best(self, metric: str, mode: str) -> float | None:
-        return self.curves[metric].best(mode) if metric in self.curves else None
+    def best(self, metric: str) -> float | None:
+        """The score of `best.pt`, or of the last weights if there is none. Never a curve's peak."""
+        if (best := self.summary.get("best")) and not metric.startswith("test/"):
+            return math.nan if best.get(metric, 0) is None else best.get(metric)
+        return self.last(metric)
 
     def last(self, metric: str) -> float | None:
         return self.curves[metric].last if metric in self.curves else None

@@ -5,15 +5,19 @@ from evenstep.sources.formats.folders import image_folder
 from evenstep.sources.formats.manifests import manifest
 from evenstep.sources.formats.npy import array_files
 from evenstep.sources.formats.shards import tar_shards
+from evenstep.sources.holdout import hold_out
+from evenstep.sources.hub_commits import hub_commit
 from evenstep.sources.parts import Parts
 from evenstep.sources.text.huggingface import huggingface, pad
-from evenstep.sources.text.token_rows import tokens
 from evenstep.sources.text.tokenizer import load_tokenizer
+from evenstep.sources.text.tokens import tokens
 
 __all__ = [
     "ArrayDataset",
     "Parts",
     "array_files",
+    "hold_out",
+    "hub_commit",
     "huggingface",
     "image_folder",
     "load_tokenizer",

@@ -38,6 +38,7 @@ class ArrayDataset(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         if self.holds_images:
             self.x = _channels_first(self.x)
         self.classes = classes
+        self.groups: np.ndarray | None = None
         self.plan_notes: list[str] = []
 
     def __len__(self) -> int:

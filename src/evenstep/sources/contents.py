@@ -19,8 +19,9 @@ from evenstep.sources.decoding import Unreadable
 from evenstep.sources.digest import digest
 from evenstep.sources.image_files import ImageFiles
 from evenstep.sources.index import stamps
+from evenstep.sources.kinds import is_iterable, length_of, unwrapped
 from evenstep.sources.labels import classes_of, targets_of
-from evenstep.sources.splits import Splits, is_iterable, length_of, unwrapped
+from evenstep.sources.splits import Splits
 from evenstep.stores.url import is_url
 
 # Larger data is sampled at even intervals, so that a start stays quick.
@@ -34,8 +35,9 @@ Contents = dict[str, Any]
 def contents_of_splits(splits: Splits) -> Contents:
     found = {f"training {name}": value for name, value in contents_of(splits.train).items()}
     found["validation size"] = 0 if splits.val is None else length_of(splits.val)
-    if splits.val is not None and not is_iterable(splits.val):
-        found["validation labels"] = digest([targets_of(splits.val), classes_of(splits.val)])
+    if splits.val is not None:
+        if not is_iterable(splits.val):
+            found["validation labels"] = digest([targets_of(splits.val), classes_of(splits.val)])
         if unwrapped(splits.val)[0] is not unwrapped(splits.train)[0]:
             found |= {f"validation {name}": each for name, each in contents_of(splits.val).items()}
     for name, extra in splits.extra.items():
@@ -55,11 +57,23 @@ def changes(then: Contents, now: Contents) -> dict[str, tuple[Any, Any]]:
     }
 
 
+def can_look_into(dataset: Any) -> bool:
+    """Whether `contents_of` says all that a record depends on."""
+    getter = getattr(type(dataset), "__getitem__", None)
+    is_plain = any(getter is kind.__getitem__ for kind in (ArrayDataset, TensorDataset, ImageFiles))
+    return is_plain or isinstance(getattr(dataset, "content_id", None), str)
+
+
 def contents_of(dataset: Any) -> Contents:
     """Empty for a dataset that evenstep cannot look into, unless it has a `content_id`."""
     dataset = unwrapped(dataset)[0]
+    found = {}
     if isinstance(own := getattr(dataset, "content_id", None), str):
-        return {"content_id": own}
+        found["content_id"] = own
+    if (keys := getattr(dataset, "content_keys", None)) is not None:
+        found["inputs"] = digest(keys)
+    if found:
+        return found
     if isinstance(dataset, ConcatDataset):
         parts = enumerate(map(contents_of, dataset.datasets))
         return {f"part {n} {name}": value for n, part in parts for name, value in part.items()}

@@ -1,17 +1,17 @@
 """Values that a config reads from the data with `${data:name}`, such as the number of classes."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 from torch.utils.data import ConcatDataset
 
 from evenstep.errors import UserError, nearest
 from evenstep.rng import seed_globals
 from evenstep.sources.images import image_tensor, input_of
+from evenstep.sources.kinds import is_iterable, unwrapped
 from evenstep.sources.labels import classes_of, target_width, targets_of
-from evenstep.sources.splits import Splits, is_iterable
+from evenstep.sources.splits import Splits
 
 
 def _num_classes(splits: Splits) -> int:
@@ -36,6 +36,7 @@ def _channels(splits: Splits) -> int:
 
 _FACTS: dict[str, Callable[[Splits], Any]] = {
     "num_classes": _num_classes,
+    "classes": lambda splits: classes_of(splits.train),
     "channels": _channels,
     "train_records": lambda splits: len(splits.train),
 }
@@ -47,12 +48,18 @@ def find_fact(name: str, splits: Splits, key: str) -> Any:
     while not hasattr(dataset, name) and hasattr(dataset, "dataset"):
         dataset = dataset.dataset
     own = getattr(dataset, name, None)
-    if own is None and isinstance(dataset, ConcatDataset):  # if its parts agree
-        values = [getattr(part, name, None) for part in dataset.datasets]
-        is_plain = all(isinstance(each, int | float | str) for each in values)
-        own = values[0] if is_plain and name not in _FACTS and len(set(values)) == 1 else None
-    if isinstance(own := own.item() if isinstance(own, np.generic) else own, int | float | str):
-        return own
+    try:
+        if own is None and isinstance(dataset, ConcatDataset) and name not in _FACTS:
+            first, *others = (_plain(_attribute(part, name)) for part in dataset.datasets)
+            own = first if all(each == first for each in others) else None
+        if own is not None and name != "classes":
+            return _plain(own)
+    except TypeError as error:
+        if name not in _FACTS:
+            raise UserError(
+                f"{key} asks for ${{data:{name}}}, which holds a {error}.\n"
+                "It may hold numbers and texts, and lists and dicts of them."
+            ) from error
     if name not in _FACTS:
         raise UserError(
             f"{key} asks for ${{data:{name}}}, which is no attribute of dataset.train.\n"
@@ -65,3 +72,20 @@ def find_fact(name: str, splits: Splits, key: str) -> Any:
         raise UserError(
             f"{key} asks for ${{data:{name}}}, but {cause}.\nGive the value yourself: {key}=..."
         ) from error
+
+
+def _attribute(dataset: Any, name: str) -> Any:
+    return getattr(unwrapped(dataset)[0], name, None)
+
+
+def _plain(value: Any) -> Any:
+    """As a config can hold it."""
+    if hasattr(value, "tolist"):  # of NumPy or torch
+        return _plain(value.tolist())
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, int | float | str | None):
+        return value
+    raise TypeError(type(value).__name__)

@@ -4,8 +4,8 @@ import hashlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 import torch
@@ -18,35 +18,9 @@ from evenstep.sources.images import image_tensor
 from evenstep.sources.index import Index, Texts, cached, stamps
 from evenstep.sources.jpeg import Undecoded, plain_jpeg_size
 from evenstep.sources.remote import Piece, RemoteReader
-from evenstep.stores.url import check_url, is_url
+from evenstep.stores.url import is_url
 
 Target = int | torch.Tensor
-
-SPLIT_NAMES = {
-    "train": ("train", "training"),
-    "val": ("val", "valid", "validation", "dev"),
-    "test": ("test", "testing"),
-}
-
-
-def split_named(name: str) -> str | None:
-    return next((split for split, names in SPLIT_NAMES.items() if name.lower() in names), None)
-
-
-def existing_root(root: str | None, kind: str) -> Path:
-    if root is None:
-        raise UserError(f"dataset={kind} needs dataset.root=PATH.")
-    if is_url(root):
-        if kind not in ("shards", "manifest", "tokens"):
-            raise UserError(
-                f"dataset={kind} reads no URL.\nUse dataset=shards or manifest, or copy the files."
-            )
-        if not (url := check_url("dataset.root", root)).exists():
-            raise UserError(f"dataset.root={url} does not exist.")
-        return cast(Path, url)  # it has all that these readers ask of one
-    if not (path := Path(root).expanduser().absolute()).exists():
-        raise UserError(f"dataset.root={path} does not exist.")
-    return path
 
 
 def labels_as_targets(index: Index, classes: Sequence[str], where: object) -> np.ndarray:
@@ -75,6 +49,7 @@ class ImageFiles(Dataset[tuple[torch.Tensor, Target]]):
         self.classes = None if classes is None else list(classes)
         self.rows = np.arange(len(names))  # each record's row in the index; some may be unused
         self.weights: np.ndarray | None = None
+        self.groups: np.ndarray | None = None
         self.plan_notes: list[str] = []
         self.remote = RemoteReader() if is_url(root) else None
 
@@ -126,14 +101,35 @@ class ImageFiles(Dataset[tuple[torch.Tensor, Target]]):
         """The files that the records are read from. A change to one invalidates the caches."""
         return map(self.name_of, range(len(self)))
 
+    def stored_name(self, record: int) -> str:
+        """Its name without the root, which stays the same when the dataset is moved."""
+        return self.names[self.rows[record]]
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        """In bytes. That of a missing file is -1."""
+        return stamps(self.files())[:, 1]
+
+    def ending(self, record: int, count: int) -> bytes:
+        """The last bytes of `encoded`."""
+        name, start, _ = self._piece(record)
+        size = int(self.sizes[record])
+        start, count = start + max(size - count, 0), min(count, size)
+        if self.remote is not None:
+            return self.remote.read((name, start, count))
+        with Path(name).open("rb", buffering=0) as file:
+            return os.pread(file.fileno(), count, start)
+
     def identity(self) -> str:
         """A cache key for this list of records."""
         digest = hashlib.sha256(self.names.packed.tobytes() + self.rows.tobytes()).hexdigest()
         return f"{self.root} {digest}"
 
     def keep(self, records: np.ndarray) -> None:
+        vars(self).pop("sizes", None)
         self.rows, self.targets = self.rows[records], self.targets[records]
         self.weights = None if self.weights is None else self.weights[records]
+        self.groups = None if self.groups is None else self.groups[records]
 
     def skip_unreadable(self) -> None:
         """Decodes everything once and leaves out what fails, so every rank has the same list."""
@@ -157,7 +153,7 @@ class ImageFiles(Dataset[tuple[torch.Tensor, Target]]):
         self.read_ahead(records)
         for number, record in enumerate(records):
             try:
-                decode(self.encoded(record), "")
+                decode(self.encoded(record), self.name_of(record))
             except Unreadable:
                 readable[number] = False
         return readable

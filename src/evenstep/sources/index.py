@@ -14,10 +14,11 @@ from pathlib import Path
 
 import numpy as np
 
+from evenstep.refusals import accepted
 from evenstep.storage import replacing
 from evenstep.stores.url import Url, is_url
 
-FORMAT = 2
+FORMAT = 3
 
 Index = dict[str, np.ndarray]
 
@@ -90,7 +91,8 @@ def _remote_stamps(paths: list[str]) -> list[tuple[int, int]]:
 
 def cached(kind: str, identity: str, build: Callable[[], tuple[Index, Iterable[str]]]) -> Index:
     """Loads an index from the cache, or calls `build` for it and the paths that it depends on."""
-    path = cache_path(f"{kind}-v{FORMAT}", identity).with_suffix(".npz")
+    # What was let pass for one run must still be refused to another.
+    path = cache_path(f"{kind}-v{FORMAT}", f"{identity} {accepted()}").with_suffix(".npz")
     with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
         with np.load(path) as stored:
             if np.array_equal(stored["stamps"], stamps(Texts(stored["watched"]))):

@@ -7,8 +7,8 @@ import numpy as np
 from torch.utils.data import ConcatDataset
 
 from evenstep.errors import UserError
+from evenstep.sources.kinds import checked, is_iterable, notes_of, unwrapped
 from evenstep.sources.labels import classes_of
-from evenstep.sources.splits import checked, is_iterable, notes_of, unwrapped
 
 
 class Parts(ConcatDataset[Any]):

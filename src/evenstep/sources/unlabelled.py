@@ -10,13 +10,13 @@ from PIL import Image
 
 from evenstep.errors import UserError
 from evenstep.sources.arrays import ArrayDataset, unit_range
-from evenstep.sources.decoding import decode, is_clutter
+from evenstep.sources.decoding import decode, is_clutter, refuse_unread_images
 from evenstep.sources.formats.folder_layout import is_image
 from evenstep.sources.formats.npy import load_array
 from evenstep.sources.image_files import ImageFiles, Target
 from evenstep.sources.images import image_tensor
 from evenstep.sources.index import Texts, pack
-from evenstep.sources.splits import unwrapped
+from evenstep.sources.kinds import unwrapped
 
 # `shape` is of one input, and None for photos of any size. `target` is a float target's shape.
 Inputs = dict[str, Any]
@@ -47,16 +47,17 @@ def describe_item(item: Any) -> Inputs | None:
 
 def unlabelled_images(path: Path, inputs: Inputs, keeps_size: bool) -> tuple[ImageFiles, list[str]]:
     """Every image at or under `path`, and notes. `keeps_size` is for an augment that resizes."""
-    root, names, others = path.parent, [path.name], 0
+    root, names, others = path.parent, [path.name], []
     if path.is_dir():
         root, names = path, []
         for parent, children, files in os.walk(path, followlinks=True):
             children[:] = [name for name in children if not is_clutter(name)]
             names += [str(Path(parent, name).relative_to(path)) for name in files if is_image(name)]
-            others += sum(not is_image(name) and not is_clutter(name) for name in files)
+            others += [name for name in files if not is_image(name) and not is_clutter(name)]
+    refuse_unread_images(path, others)
     if not names:
         raise UserError(f"{path} holds no images.")
-    notes = [f"Left out {others:,} file(s) that are not named as images."] if others else []
+    notes = [f"Left out {len(others):,} file(s) that are not named as images."] if others else []
     arguments = root, Texts(pack(sorted(names))), _zeros(len(names), inputs), None
     if (shape := inputs["shape"]) is None:
         return ImageFiles(*arguments), notes

@@ -8,16 +8,24 @@ from typing import Any
 import numpy as np
 
 from evenstep.errors import UserError, nearest
+from evenstep.refusals import refuse
 from evenstep.samplers.weighted import Weighted
+from evenstep.sources.advice import listed
 from evenstep.sources.decoding import SUFFIXES
-from evenstep.sources.formats.layout import listed
 from evenstep.sources.formats.manifest_columns import LABEL_HEADINGS, PATH_HEADINGS
 from evenstep.sources.formats.npy import load_array
 from evenstep.sources.formats.numbers import NumberReader, parse_number
-from evenstep.sources.formats.tables import NoHeader, Table, canonical, read_table, simplified
+from evenstep.sources.formats.tables import (
+    NoHeader,
+    Table,
+    TableOptions,
+    canonical,
+    read_table,
+    simplified,
+)
+from evenstep.sources.kinds import unwrapped
 from evenstep.sources.labels import classes_of, targets_of
 from evenstep.sources.parts import name_of
-from evenstep.sources.splits import unwrapped
 
 _COLUMNS = {"weight": ("weight", "weights"), "label": LABEL_HEADINGS, "path": ("path", "file")}
 
@@ -28,6 +36,8 @@ def weighted(
     weights: list[float] | str | None = None,
     class_weights: list[float] | dict[Any, float] | str | None = None,
     encoding: str | None = None,
+    header: list[str] | None = None,
+    delimiter: str | None = None,
 ) -> Weighted:
     """Builds a `Weighted` sampler. A record's weight is its own weight times its class's weight.
 
@@ -36,26 +46,19 @@ def weighted(
         seed: The run's seed.
         weights: One per record, as a list or a file. None uses the dataset's `weights`, or 1.
         class_weights: One per class, as a list, a file or {name: weight}. Unnamed classes get 1.
-        encoding: The files' encoding. None tries a byte order mark, UTF-8 and Windows-1252.
+        encoding: The files' encoding. None is UTF-8.
+        header: The headings of files that have no header row.
+        delimiter: What separates their cells: one character, or `tab`. None finds it in the header.
     """
-    notes: list[str] = []
+    options = TableOptions(header, delimiter, encoding, "sampler")
 
     def loaded(given: Any, key_column: str) -> Any:
-        return _read(given, key_column, encoding, notes) if isinstance(given, str) else given
+        return _read(given, key_column, options) if isinstance(given, str) else given
 
     result = _per_record(dataset, loaded(weights, "path"))
     if class_weights is not None:
         result = result * _per_class(dataset, loaded(class_weights, "label"))
-    return _WithNotes(result, seed, notes) if notes else Weighted(result, seed)
-
-
-class _WithNotes(Weighted):
-    def __init__(self, weights: np.ndarray, seed: int, notes: list[str]) -> None:
-        super().__init__(weights, seed)
-        self._notes = notes
-
-    def notes(self) -> list[str]:
-        return self._notes
+    return Weighted(result, seed)
 
 
 def _per_record(dataset: Any, given: Any) -> np.ndarray:
@@ -117,30 +120,31 @@ def _in_class_order(given: Mapping[Any, float], names: list[str]) -> list[float]
     return weights
 
 
-def _read(file: str, key_column: str, encoding: str | None, notes: list[str]) -> Any:
+def _read(file: str, key_column: str, options: TableOptions) -> Any:
     """Reads a file of weights: a dict if it has the column `key_column`, otherwise a sequence."""
     path = Path(file).expanduser()
     if path.suffix.lower() == ".npy":
         return load_array(path)
 
     def without_header(cells: list[str]) -> list[str] | None:
+        if options.header is not None:
+            return options.header if len(cells) == len(options.header) else None
         if parse_number(cells[-1]) is None or len(cells) > 2:
             return None
         return [key_column, "weight"][-len(cells) :]
 
     try:
-        table = read_table(
-            path, _COLUMNS, ("weight",), without_header, encoding, "sampler.encoding"
-        )
+        table = read_table(path, _COLUMNS, ("weight",), without_header, options)
     except NoHeader as error:
         raise UserError(f"{error}\nHead the column of weights `weight`.") from error
-    notes += table.notes
     weight_at, key_at = table.names.index("weight"), _key_position(table, key_column)
     others = [each for n, each in enumerate(table.headings) if each and n != weight_at]
     if key_at is None and others:
-        notes.append(
-            f"The weights in {path.name} are taken in order, not by {listed(others)}. "
-            f"To match them by name, head that column `{key_column}`."
+        refuse(
+            "files",
+            f"the weights in {path} would be taken in order, and not by {listed(others)}.\n"
+            f"To match them by name, head that column `{key_column}`. If they are in the "
+            "dataset's order, keep only the weights' column.",
         )
     column, reader = [], NumberReader()
     by_name: dict[str, float] = {}

@@ -1,13 +1,17 @@
 """`search=optuna`: a sweep in which Optuna picks each job's values."""
 
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from evenstep.config import identity
 from evenstep.config.compose import compose
 from evenstep.config.identity import NOT_IN_A_SEARCH
 from evenstep.config.job import EXIT_STATUS, Job, Outcome
+from evenstep.config.migrate import is_migrated
 from evenstep.config.request import Request, key_of
+from evenstep.config.saved import SavedRun
 from evenstep.config.settings import Settings
 from evenstep.config.snapshot import from_snapshot
 from evenstep.config.sweep_syntax import Interval, swept_values
@@ -15,13 +19,15 @@ from evenstep.distributed.ranks import Ranks
 from evenstep.errors import UserError, missing_extra
 from evenstep.experiment.factory import Factory
 from evenstep.experiment.pruning import STUDY, make_pruner, study_storage
+from evenstep.experiment.resume import check_finished_data, listed_differences
 from evenstep.launch.callbacks import sweep_callbacks
 from evenstep.rng import derive_one
-from evenstep.sources.splits import length_of
+from evenstep.sources.kinds import length_of
 from evenstep.sweeps.jobs import check_all, finish_sweep
 from evenstep.sweeps.slots import Slots, record_failure
 from evenstep.tracking.run_folder import RunFolder
 from evenstep.training.best import Best
+from evenstep.training.task import can_evaluate
 
 try:
     import optuna
@@ -95,9 +101,29 @@ class _Search:
             raise UserError(
                 f"{folder} holds another search: {'; '.join(stored)}\nUse another hydra.sweep.dir."
             )
+        self._check_earlier_trials(folder, sample)
         study.set_user_attr("definition", definition)
         study.set_user_attr("format", 1)
         return study
+
+    def _check_earlier_trials(self, folder: Path, sample: Job) -> None:
+        """Their scores steer the search, so they must be of the same data and split."""
+        if (first := min(folder.glob("*/run.json"), default=None)) is None:
+            return
+        saved = SavedRun.open(first.parent)
+        changed = identity.without(
+            saved.differences(sample), (*self.space, *identity.FREE_AT_RESUME)
+        )
+        if is_migrated(saved.metadata) and identity.touches(
+            changed, ("dataset", "augment", "best")
+        ):
+            raise UserError(
+                f"{folder} holds a search of an earlier release, whose trials were other "
+                f"experiments:\n{listed_differences(changed)}\nUse another hydra.sweep.dir."
+            )
+        if not identity.touches(changed | dict.fromkeys(self.space, (0, 1)), ("dataset",)):
+            with sample.in_workdir(), closing(Factory(sample, Ranks())) as factory:
+                check_finished_data(factory, saved.folder)
 
     def _ask(self) -> optuna.Trial:
         # A sampler for each trial, so that a resumed search does not repeat its first draws.
@@ -157,10 +183,10 @@ def _objective(job: Job) -> tuple[str, str]:
     """The metric that the trials return, and its direction."""
     with job.in_workdir():
         factory = Factory(job, Ranks())
-        if factory.splits.val is None:
+        task = factory.task()
+        if not (factory.splits.validated and can_evaluate(task)):
             return "train/loss", "min"
-        plan = factory.plan(length_of(factory.splits.train))
-        best = Best(factory.settings.best, factory.task(), plan)
+        best = Best(factory.settings.best, task, factory.plan(length_of(factory.splits.train)))
     return best.metric, best.mode
 
 

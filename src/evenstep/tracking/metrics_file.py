@@ -4,21 +4,11 @@ import json
 import math
 import mmap
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 Row = dict[str, Any]
-
-# A metric whose name holds one of these is minimized, unless the config or the task says otherwise.
-_LOWER_IS_BETTER = re.compile(
-    r"loss|error|perplexity|(?<![a-z])(bits|err|mae|mape|r?mse|wer|cer|ppl|nll|bpb|bpc|fid)(?![a-z])"
-)
-
-
-def guessed_mode(metric: str) -> Literal["min", "max"]:
-    return "min" if _LOWER_IS_BETTER.search(metric.lower()) else "max"
 
 
 def finite(row: Row) -> Row:

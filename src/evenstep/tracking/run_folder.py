@@ -16,7 +16,8 @@ import yaml
 from evenstep.errors import StorageError, UserError
 from evenstep.storage import DamagedFile, read_json, write_json, write_text
 
-FORMAT = 1
+FORMAT = 1  # of plan.json and summary.json
+_FORMATS = {"run": 2, "plan": FORMAT, "summary": FORMAT}
 
 Status = Literal["running", "finished", "interrupted", "failed", "pruned"]
 
@@ -32,6 +33,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.log = path / "train.log"
         self.picture = path / "batch.png"
+        self.trained_on = path / "trained_on.npz"
         self.media = path / "media"
         self._lock_file = path / ".lock"
         self._lock: int | None = None  # its descriptor, while this process holds it
@@ -50,7 +52,7 @@ class RunFolder:
     def read(self, name: Literal["run", "plan", "summary"]) -> dict[str, Any]:
         """An empty dict if the run has not got as far as writing the file."""
         path = self.path / f"{name}.json"
-        return read_json(path, FORMAT) if path.exists() else {}
+        return read_json(path, _FORMATS[name]) if path.exists() else {}
 
     def read_summary(self) -> dict[str, Any]:
         """Empty if it is damaged too, since a resume needs nothing from it and writes it anew."""
@@ -106,7 +108,7 @@ class RunFolder:
         return None
 
     def write(self, name: Literal["run", "plan", "summary"], content: dict[str, Any]) -> None:
-        write_json(self.path / f"{name}.json", {"format": FORMAT, **content})
+        write_json(self.path / f"{name}.json", {"format": _FORMATS[name], **content})
 
     def read_config(self) -> dict[str, Any]:
         try:

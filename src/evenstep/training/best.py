@@ -6,8 +6,10 @@ from typing import Any, Literal
 
 from evenstep.clock.durations import DurationText, parse_duration
 from evenstep.clock.plan import Plan, in_records
-from evenstep.errors import UserError, nearest
-from evenstep.tracking.metrics_file import guessed_mode
+from evenstep.errors import UserError
+from evenstep.interfaces import original
+from evenstep.refusals import refuse
+from evenstep.tracking.directions import Mode, known_mode
 from evenstep.training.task import Task
 
 
@@ -23,12 +25,7 @@ class BestConfig:
 class Best:
     def __init__(self, config: BestConfig, task: Task, plan: Plan) -> None:
         self.metric = config.metric or task.best_metric
-        is_tasks = self.metric.replace("/ema/", "/") == task.best_metric.replace("/ema/", "/")
-        stated = config.mode or (task.best_mode if is_tasks else None)
-        if stated not in ("min", "max", None):
-            raise UserError(f'the task\'s best_mode is {stated!r}, but it must be "min" or "max".')
-        self.mode = stated or guessed_mode(self.metric)
-        self.mode_is_guessed = stated is None and not self.metric.endswith("/loss")
+        self._stated = config.mode or _tasks_mode(task, self.metric)
         self.plan, self.patience = plan, None
         if config.patience is not None:
             self.patience = parse_duration("best.patience", config.patience)
@@ -37,24 +34,36 @@ class Best:
         self.metrics: dict[str, float] = {}
         self.latest_step = 0
 
+    @property
+    def mode(self) -> Mode:
+        if (mode := self._stated or known_mode(self.metric)) is None:
+            raise UserError(
+                f"nothing says whether {self.metric} is best at its lowest or its highest.\n"
+                "Set best.mode=min or best.mode=max, or give the task a best_mode beside its "
+                "best_metric."
+            )
+        return mode
+
+    def check_is_reported(self, metrics: dict[str, float]) -> None:
+        if self.metric not in metrics and self.step is None:
+            scores = [name for name in metrics if not name.endswith("/records")]
+            refuse(
+                "best",
+                f"best.metric is {self.metric}, but validation reports only {', '.join(scores)}."
+                f"\nSet one of them, as in best.metric={next(iter(scores), 'NAME')}, with "
+                "best.mode=min or max. `evenstep resume` takes these too.",
+            )
+
     def consider(self, step: int, metrics: dict[str, float]) -> bool:
         """Records a validation, and returns whether it is the best so far."""
         self.latest_step = step
-        if self.problem_with(metrics):
+        if not math.isfinite(metrics.get(self.metric, math.nan)):
             return False
         sign = 1 if self.mode == "max" else -1
         to_beat = sign * self.metrics[self.metric] if self.metrics else -math.inf
         if improved := sign * metrics[self.metric] > to_beat:
             self.step, self.metrics = step, metrics
         return improved
-
-    def problem_with(self, metrics: dict[str, float]) -> str | None:
-        """Why these scores cannot be compared, if they cannot."""
-        if self.metric not in metrics:
-            return f"the task did not report {self.metric}. {nearest(self.metric, metrics)}"
-        if not math.isfinite(value := metrics[self.metric]):
-            return f"{self.metric} is {value}."
-        return None
 
     @property
     def out_of_patience(self) -> bool:
@@ -81,3 +90,18 @@ class Best:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.step, self.metrics = state["step"], state["metrics"]
         self.latest_step = state["latest_step"]
+
+
+def _tasks_mode(task: Task, metric: str) -> Mode | None:
+    """A direction holds for the metric beside which it is stated, on any validation set."""
+    own = original(task)
+    scopes = [getattr(own, "__dict__", {}), *map(vars, type(own).__mro__)]
+    stated_at = next((n for n, scope in enumerate(scopes) if "best_mode" in scope), None)
+    if stated_at is None or (mode := task.best_mode) is None:
+        return None
+    if mode not in ("min", "max"):
+        raise UserError(f'the task\'s best_mode is {mode!r}, but it must be "min" or "max".')
+    # A subclass that names another metric does not inherit the direction with it.
+    inherited = (scope["best_metric"] for scope in scopes[stated_at:] if "best_metric" in scope)
+    stated_for = next((each for each in inherited if isinstance(each, str)), task.best_metric)
+    return mode if stated_for.rpartition("/")[2] == metric.rpartition("/")[2] else None

@@ -14,7 +14,7 @@ from evenstep.samplers.slicing import Slicing
 from evenstep.samplers.stream import ENDLESS, Stream
 from evenstep.sources.fingerprint import fingerprint
 from evenstep.sources.iterables import ShardGroups
-from evenstep.sources.splits import is_iterable
+from evenstep.sources.kinds import is_iterable
 
 
 @dataclass(frozen=True)

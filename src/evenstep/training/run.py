@@ -52,6 +52,7 @@ class Run:
     stopped: bool = False  # by a hook
     should_prune: Callable[[int, float], bool] | None = None  # in a search; rank 0's answer counts
     pruned: bool = False
+    check_sums: Callable[[dict[str, float]], None] | None = None  # on rank 0, of what was logged
 
     @property
     def ends_early(self) -> bool:
@@ -109,9 +110,13 @@ class Run:
                 if self.hooks.methods["after_validation"]:
                     with self.ranks.share_errors(crashes=True):
                         self.hooks.call("after_validation", self.context, scores)
-        if self.hooks.exist:  # what they logged may be the best metric, so all need rank 0's
-            scores = self.ranks.broadcast(scores | self.tracker.pending)
-            self._agree_on_stop()
+            if self.hooks.exist:  # what they logged may be the best metric, so all need rank 0's
+                scores = self.ranks.broadcast(scores | self.tracker.pending)
+                self._agree_on_stop()
+            with self.ranks.share_errors():
+                self.best.check_is_reported(scores)
+                if self.check_sums is not None and self.step:
+                    self.check_sums(self.tracker.state_dict()["last"] | scores)
         self.validation_pending = False
         return scores
 
@@ -121,9 +126,10 @@ class Run:
 
     def take_scores(self, scores: dict[str, float]) -> bool:
         """Returns whether they are the best so far."""
-        if problem := self.best.problem_with(scores):
+        if not math.isfinite(score := scores.get(self.best.metric, 0)):
+            problem = f"{self.best.metric} is {score}."
             self.tracker.console.info(f"Warning: step {self.step} cannot be best.pt: {problem}")
-        if isinstance(curve := self.learner.lr_curve, Plateau):
+        if isinstance(curve := self.learner.lr_curve, Plateau) and self.step > curve.warmup_steps:
             curve.follow([*curve.scores, scores.get(self.best.metric, math.nan)], self.best.mode)
         return self.best.consider(self.step, scores)
 

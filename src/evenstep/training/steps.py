@@ -24,8 +24,8 @@ from evenstep.rng import preserved_generators, seed_globals
 from evenstep.samplers import Sampler, Shuffle
 from evenstep.samplers.slicing import Slicing
 from evenstep.sources.contents import contents_of
+from evenstep.sources.kinds import checked, length_of
 from evenstep.sources.parts import tokens_per_record
-from evenstep.sources.splits import checked, length_of
 from evenstep.training.pipeline import build_pipeline
 
 _FORMAT = 1

@@ -28,7 +28,7 @@ class Task(Protocol):
     """
 
     best_metric: str = "val/loss"  # what `best.pt` is chosen by, unless the config says otherwise
-    best_mode: Literal["min", "max"] | None = None  # None: guessed from the metric's name
+    best_mode: Literal["min", "max"] | None = None  # needed unless the metric is a well-known one
     mixes_records: bool = False  # True if a record's loss depends on the rest of its micro-batch
     # A function like `loss` for each optimizer, by its name, in the order in which they run.
     phases: Mapping[str, LossFunction] | None = None

@@ -9,7 +9,7 @@ import yaml
 
 from evenstep.errors import UserError
 from evenstep.names import is_under
-from evenstep.sources.formats.tables import read_text
+from evenstep.sources.formats.text import read_text
 
 _MAX_DEPTH, _MAX_VALUES = 50, 100_000
 _UNITS = ("records", "batches", "epochs")

@@ -17,9 +17,9 @@ from evenstep.rng import seed_globals
 from evenstep.sources.digest import digest
 from evenstep.sources.image_files import ImageFiles
 from evenstep.sources.images import input_of
+from evenstep.sources.kinds import is_iterable, length_of, unwrapped
 from evenstep.sources.labels import classes_of, targets_of
 from evenstep.sources.parts import name_of
-from evenstep.sources.splits import is_iterable, length_of, unwrapped
 from evenstep.thread_pools import pool_for_torch
 
 _MAX_ITERABLE_RECORDS = 1_000_000  # it may be endless
@@ -39,21 +39,22 @@ class _Findings:
 def check_data(factory: Factory) -> int:
     """Prints the class counts and the problems, and returns the number of problems."""
     splits = {"train": factory.splits.train, "val": factory.splits.val}
-    if not factory.splits.validates_on_test:
-        splits["test"] = factory.dataset("test")
+    splits["test"] = factory.dataset("test")
     found = {name: _read(name, dataset) for name, dataset in splits.items() if dataset is not None}
     print(_class_counts(found))
     for note in factory.splits.notes:
         print(f"Note: {note}")
 
     problems = [f"{name}: {each}" for name, split in found.items() for each in split.unreadable]
-    train = found.pop("train")
-    problems += [
-        f"In both train and {name}: {train.name(train.inputs[content])} and {split.name(record)}"
-        for name, split in found.items()
-        for content, record in split.inputs.items()
-        if content in train.inputs
-    ]
+    for (first, earlier), (second, later) in itertools.combinations(found.items(), 2):
+        shared = [content for content in later.inputs if content in earlier.inputs]
+        if shared:
+            print(f"{len(shared):,} input(s) of {second} are in {first} too.")
+        problems += [
+            f"In both {first} and {second}: {earlier.name(earlier.inputs[content])} and "
+            f"{later.name(later.inputs[content])}"
+            for content in shared
+        ]
     print("\n".join([*problems, f"{len(problems):,} problem(s)." if problems else "No problems."]))
     return len(problems)
 

@@ -1,6 +1,5 @@
 """`evenstep eval`: scores a checkpoint."""
 
-import sys
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -9,14 +8,16 @@ from evenstep.config.job import Job
 from evenstep.config.saved import SavedRun
 from evenstep.distributed.ranks import Ranks, pick_device
 from evenstep.errors import UserError, nearest
+from evenstep.experiment.checks.leaks import check_unseen
+from evenstep.experiment.checks.records import data_of
 from evenstep.experiment.factory import Factory
-from evenstep.experiment.leaks import holdout_has_moved
 from evenstep.experiment.tools.predictions import prediction_columns, write_columns
 from evenstep.experiment.trained import Trained
 from evenstep.interfaces import class_name
+from evenstep.sources.kinds import unwrapped
 from evenstep.sources.labels import classes_of, target_width
 from evenstep.sources.parts import name_of
-from evenstep.sources.splits import check_same_classes, checked, unwrapped
+from evenstep.sources.splits import check_same_classes
 from evenstep.training.task import can_evaluate
 
 
@@ -29,12 +30,8 @@ def score_checkpoint(
     factory = Factory(job, Ranks(device=device), plan["world_size"])
     with job.in_workdir(), closing(factory), factory.torch_switches():
         datasets = _datasets(factory, split, plan["classes"])
-        if "val" in datasets and (leak := holdout_has_moved(factory, trained.state)):
-            if not any(key.startswith("dataset") for key in saved.differences(job)):
-                raise UserError(
-                    f"{leak}\nPut the data back, or score other data with --split test."
-                )
-            print(f"Warning: {leak}", file=sys.stderr)
+        if "val" in datasets:
+            check_unseen(factory, saved, trained.state, data_of(factory))
         # With the saved size, the training set need not be opened.
         augment = factory.augment(factory.plan(plan["dataset_size"]))
         model, task = factory.model(), factory.task()
@@ -58,8 +55,7 @@ def score_checkpoint(
 
 def _datasets(factory: Factory, split: str, trained_on: list[str] | None) -> dict[str, Any]:
     if split == "test":
-        test = factory.dataset("test")
-        found = {} if test is None else {"test": checked("test", test)}
+        found = {} if (test := factory.test_set()) is None else {"test": test}
     elif split == "val":
         found = factory.splits.validated
     elif split in (extra := factory.splits.extra):

@@ -1,8 +1,11 @@
 """`evenstep export`: the weights, the classes and the preprocessing, for use without evenstep."""
 
+import copy
 import shutil
 import tempfile
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -15,13 +18,16 @@ from evenstep.config.job import Job
 from evenstep.config.saved import SavedRun
 from evenstep.distributed.ranks import Ranks
 from evenstep.errors import UserError, missing_extra
+from evenstep.experiment.checks.export import ExportCheck
 from evenstep.experiment.factory import Factory
 from evenstep.experiment.tools.predict import inputs_of
 from evenstep.experiment.trained import Trained
+from evenstep.refusals import refuse
 from evenstep.sources.images import input_of
 from evenstep.sources.text.tokenizer import BYTES, load_tokenizer
 from evenstep.sources.unlabelled import Inputs
 from evenstep.storage import write_json
+from evenstep.training.modules import load_module_state
 from evenstep.training.only_trained import completed
 
 FORMAT = 1
@@ -39,32 +45,35 @@ def export_run(
         inputs = inputs_of(factory, plan, augment)
         with tempfile.TemporaryDirectory() as name:
             folder, header = Path(name), {"format": FORMAT}
-            tokenizer = saved.config["dataset"].get("tokenizer")
+            tokenizer = _tokenizer_of(saved.config)
+            task, model = factory.task(), factory.model()
+            state = completed(trained.state, model)
+            model = trained.load(model, task, _CPU)["ema/" if weights == "ema" else ""]
+            check = ExportCheck(factory, augment, task, model)
             if kind == "huggingface":
-                _save_pretrained(trained.load_one(factory.model(), weights, _CPU), plan, folder)
-                if tokenizer == BYTES:
-                    print(
-                        "Note: No tokenizer is saved: tokens are UTF-8 bytes, and 256 ends a text."
-                    )
-                elif isinstance(tokenizer, str):
-                    load_tokenizer(tokenizer).save_pretrained(folder)
+                _save_pretrained(model, plan, folder)
+                _save_tokenizer(tokenizer, saved.config["dataset"], model, folder)
+                check.compare("from_pretrained", partial(_from_pretrained, model, folder))
             else:
-                state = trained.state
-                state = completed(state, factory.model()) if state["left_out"] else state
                 _save_tensors(state[weights], folder / "model.safetensors")
+                buffers = trained.state["buffers"].get("model", [])
+                check.compare("load_state_dict", partial(_from_tensors, factory, folder, buffers))
             if kind == "onnx":
-                model = trained.load_one(factory.model(), weights, _CPU)
-                _save_onnx(model, _example(factory, augment, inputs), folder / "model.onnx")
+                _save_onnx(model, _example(check, augment, inputs), folder / "model.onnx")
             origin = {
                 "checkpoint": trained.path.name,
                 "step": trained.state["step"],
                 "weights": weights,
             }
-            write_json(folder / "model.json", header | origin | {"model": saved.config["model"]})
+            built_with = (getattr(model, "pretrained_cfg", None) or {}).get("built_with", {})
+            origin["model"] = built_with | saved.config["model"]
+            write_json(folder / "model.json", header | origin)
             write_json(folder / "classes.json", header | {"classes": plan["classes"]})
             steps = _preprocessing(augment, inputs, saved.config["augment"])
-            if isinstance(tokenizer, str):
-                steps = {"tokenizer": tokenizer}
+            if tokenizer is not None:
+                lengths = (saved.config["dataset"].get(key) for key in ("max_length", "context"))
+                longest = next(filter(None, lengths), plan.get("tokens_per_record"))
+                steps = {"tokenizer": tokenizer, "max_length": longest}
             write_json(folder / "preprocessing.json", header | steps)
             try:
                 out.mkdir(parents=True, exist_ok=True)
@@ -88,8 +97,11 @@ def _preprocessing(augment: Augment, inputs: Inputs | None, node: dict[str, Any]
     elif not is_known:
         found["augment"] = node
     if isinstance(augment, ResizedCrop):
-        found["center_crop_fraction"] = augment.val_crop  # of the short side, as a square
-        found["resize"] = {"size": [augment.size] * 2, "mode": "bilinear", "antialias": True}
+        found["center_crop_fraction"] = augment.val_crop
+        is_square = augment.val_mode == "center"
+        found["center_crop_of"] = "the short side, as a square" if is_square else "each side"
+        mode = augment.interpolation
+        found["resize"] = {"size": [augment.size] * 2, "mode": mode, "antialias": True}
     if getattr(augment, "normalizes_itself", False):
         return found
     if isinstance(augment, Normalize) or (inputs and inputs["images"]):
@@ -121,7 +133,7 @@ def _save_pretrained(model: Any, plan: dict[str, Any], folder: Path) -> None:
             "has none.\nLeave --format out for plain safetensors."
         )
     if hasattr(model, "merge_and_unload"):  # peft's adapters, which transformers alone cannot load
-        model = model.merge_and_unload()
+        model = _merged(model)
     classes, config = plan["classes"] or [], getattr(model, "config", None)
     if config is not None and classes and getattr(config, "num_labels", None) == len(classes):
         config.id2label = dict(enumerate(classes))
@@ -129,21 +141,71 @@ def _save_pretrained(model: Any, plan: dict[str, Any], folder: Path) -> None:
     model.save_pretrained(folder)
 
 
-def _example(factory: Factory, augment: Augment, inputs: Inputs | None) -> torch.Tensor:
-    """Two records, as the model gets them."""
+def _merged(adapted: Any) -> Any:
+    """An adapter on one of two tied layers must not be merged into both."""
+    model = adapted.get_base_model()
+    if (head := model.get_output_embeddings()) is None:
+        return adapted.merge_and_unload()
+    head = getattr(head, "base_layer", head)
+    is_tied = getattr(model.config, "tie_word_embeddings", False)
+    if is_tied and "weight" in dict(head.named_parameters(recurse=False)):
+        head.weight = nn.Parameter(head.weight.detach().clone())
+    model = adapted.merge_and_unload()
+    if is_tied:
+        head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+        if torch.equal(head.weight, embedding.weight):
+            head.weight = embedding.weight
+        else:
+            model.config.tie_word_embeddings = False
+    return model
+
+
+def _tokenizer_of(config: dict[str, Any]) -> str | None:
+    names = (config[group].get("tokenizer") for group in ("dataset", "model", "task"))
+    return next((each for each in names if isinstance(each, str)), None)
+
+
+def _save_tokenizer(name: str | None, dataset: dict[str, Any], model: Any, folder: Path) -> None:
+    """It pads and cuts as validation did."""
+    if name == BYTES:
+        print("Note: No tokenizer is saved: tokens are UTF-8 bytes, and 256 ends a text.")
+    elif name is not None:
+        tokenizer = copy.deepcopy(load_tokenizer(name))
+        tokenizer.model_max_length = dataset.get("max_length") or tokenizer.model_max_length
+        if "max_length" in dataset:  # texts are padded, and not packed
+            tokenizer.padding_side = "right"
+            if (padding := getattr(model.config, "pad_token_id", None)) is not None:
+                tokenizer.pad_token = tokenizer.convert_ids_to_tokens(padding)
+        tokenizer.save_pretrained(folder)
+
+
+def _from_pretrained(model: Any, folder: Path) -> nn.Module:
+    kind = type(model.get_base_model() if hasattr(model, "get_base_model") else model)
+    return kind.from_pretrained(folder)
+
+
+def _from_tensors(factory: Factory, folder: Path, buffers: list[str]) -> nn.Module:
+    """With another seed, since the user's model will not draw what the run's did."""
+    from safetensors.torch import load_file
+
+    config = factory.job.config | {"seed": factory.settings.seed + 1}
+    model = Factory(replace(factory.job, config=config, facts=factory.facts), Ranks()).model()
+    state = load_file(folder / "model.safetensors")
+    load_module_state(model.train(), state, buffers)
+    return model
+
+
+def _example(check: ExportCheck, augment: Augment, inputs: Inputs | None) -> torch.Tensor:
+    """A few records, as the model gets them. Without the data, noise of their shape serves."""
+    with suppress(UserError):
+        if check.batch is not None and isinstance(example := input_of(check.batch), torch.Tensor):
+            return example if len(example) > 1 else torch.cat([example] * 2)
     base = getattr(augment, "base", augment)
     if inputs is not None and type(base) is ResizedCrop:
         return torch.randn(2, (inputs["shape"] or [3])[0], base.size, base.size)
     if inputs is not None and inputs["images"] and inputs["shape"] and not augment.per_record:
         return torch.randn(2, *inputs["shape"])
-    dataset = next(iter(factory.splits.validated.values()), factory.splits.train)
-    batch = factory.first_batch(dataset, augment, 2)
-    try:
-        if isinstance(example := input_of(batch), torch.Tensor):
-            return example
-    except UserError:
-        pass
-    raise UserError(f"--format onnx needs a model that takes one tensor. {_BY_HAND}")
+    raise UserError(f"--format onnx needs the data, and a model that takes one tensor. {_BY_HAND}")
 
 
 def _save_onnx(model: nn.Module, example: torch.Tensor, path: Path) -> None:
@@ -171,7 +233,7 @@ def _save_onnx(model: nn.Module, example: torch.Tensor, path: Path) -> None:
     with torch.no_grad():
         ours = _first_tensor(model(other))
     if not torch.allclose(theirs, ours, rtol=1e-2, atol=1e-3 * float(ours.abs().max())):
-        raise UserError(f"the ONNX model's outputs differ from torch's. {_BY_HAND}")
+        refuse("export", f"the ONNX model's outputs differ from torch's. {_BY_HAND}")
 
 
 def _first_tensor(outputs: Any) -> torch.Tensor:

@@ -15,7 +15,7 @@ from evenstep.experiment.factory import Factory
 from evenstep.experiment.tools.predictions import prediction_columns, write_columns
 from evenstep.experiment.trained import Trained
 from evenstep.sources.image_files import ImageFiles
-from evenstep.sources.splits import checked, is_iterable
+from evenstep.sources.kinds import checked, is_iterable
 from evenstep.sources.unlabelled import (
     Inputs,
     describe_inputs,

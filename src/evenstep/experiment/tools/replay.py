@@ -17,14 +17,15 @@ from evenstep.config.saved import SavedRun
 from evenstep.distributed.ranks import Ranks, pick_device
 from evenstep.errors import UserError
 from evenstep.experiment.attempt import restore
+from evenstep.experiment.checks.records import data_of
 from evenstep.experiment.factory import Factory
 from evenstep.experiment.fork import inherit
-from evenstep.experiment.resume import check_checkpoint
+from evenstep.experiment.resume import ResumeState, check_checkpoint
+from evenstep.experiment.trained_on import read_trained_on
 from evenstep.experiment.wiring import Experiment, build_experiment, build_run
 from evenstep.loaders.base import Loaded
 from evenstep.samplers.slicing import Slicing
 from evenstep.serialization import without_numpy
-from evenstep.sources.contents import contents_of_splits
 from evenstep.storage import replacing
 from evenstep.tracking.console import Console
 from evenstep.tracking.metrics_file import Row, finite, read_rows
@@ -67,6 +68,7 @@ def replay(saved: SavedRun, job: Job, asked: Replay) -> bool:
         factory = cleanup.enter_context(
             closing(Factory(replace(job, folder=scratch), Ranks(device=device)))
         )
+        factory.trained_on = read_trained_on(job, is_saved=True)
         cleanup.enter_context(factory.torch_switches())
         experiment = _on_one_process(build_experiment(factory), saved)
         if asked.step not in experiment.plan.steps():
@@ -102,12 +104,13 @@ def _restore_before(step: int, run: Run, experiment: Experiment, saved: SavedRun
             print(f"Note: {error}")
     if earlier := [path for path in steps if steps[path] < step]:
         state = read_checkpoint(path := max(earlier, key=steps.__getitem__))
-        check_checkpoint(experiment, saved.folder, state, contents_of_splits(experiment.splits))
+        resume = ResumeState(dict(saved.metadata), checkpoint=state)
+        check_checkpoint(experiment, saved.folder, resume, data_of(experiment.factory))
         restore(run, state)
         return path.name
     if experiment.settings.parent.run is None:
         return "the start"
-    restore(run, inherit(experiment)[0])
+    restore(run, inherit(experiment, data_of(experiment.factory))[0])
     if run.step >= step:
         raise UserError(
             f"this run is a fork that starts after step {run.step:,}. Replay its parent."

@@ -8,9 +8,9 @@ from evenstep.errors import UserError
 from evenstep.experiment.factory import Factory
 from evenstep.reports.tables import aligned
 from evenstep.samplers.stream import MicroBatch
+from evenstep.sources.kinds import is_iterable, length_of
 from evenstep.sources.labels import classes_of, targets_of
 from evenstep.sources.parts import name_of
-from evenstep.sources.splits import is_iterable, length_of
 from evenstep.tracking.picture import MOST_IMAGES, as_pictures, draw_grid
 
 

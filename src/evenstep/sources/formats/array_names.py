@@ -6,16 +6,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from evenstep.errors import UserError, nearest
+from evenstep.sources.advice import listed, setting
 from evenstep.sources.decoding import is_clutter
-from evenstep.sources.formats.layout import (
+from evenstep.sources.split_names import (
+    SPLIT_NAMES,
     SplitSources,
     checked_splits,
-    listed,
+    refuse_left_out,
     refuse_overlap,
-    setting,
     split_in,
+    split_named,
 )
-from evenstep.sources.image_files import SPLIT_NAMES, split_named
 
 _ROLES = {
     "x": ("x", "images", "image", "imgs", "inputs", "features", "data"),
@@ -30,10 +31,14 @@ class Stored(NamedTuple):
     member: str = ""
 
 
-def find_arrays(
-    root: Path, splits: SplitSources | None
-) -> tuple[dict[str, list[Stored]], list[str]]:
-    """The inputs and labels of each split that `dataset.root` and `dataset.splits` mean; notes."""
+class Found(NamedTuple):
+    splits: dict[str, list[Stored]]  # each one's inputs and labels
+    columns: dict[str, Stored]  # more arrays with a value for each training record, by role
+    notes: list[str]
+
+
+def find_arrays(root: Path, splits: SplitSources | None, columns: dict[str, str | None]) -> Found:
+    """What the keys mean. `columns` names the `split` and `group` arrays, or leaves them None."""
     arrays = _arrays(root)
     chosen = _by_name(root, arrays) if splits is None else checked_splits(splits)
     refuse_overlap(chosen)
@@ -46,13 +51,38 @@ def find_arrays(
                 + nearest(name, arrays)
             )
     used = [name for names in chosen.values() for name in names]
+    beside = {}
+    for role, column in columns.items():
+        if found := _beside(chosen["train"][0], column or role, arrays):
+            beside[role] = found
+        elif column is not None:
+            raise UserError(
+                f"dataset.{role}_column={column}, but {root} has no such array.\n"
+                + nearest(column, arrays)
+            )
+    if splits is None:
+        inputs = [name for name in arrays if name not in used and _is_input(arrays[name])]
+        # Inputs without labels, as those of a competition's test set, are of no use here.
+        refuse_left_out((n for n in inputs if split_in(n) not in (None, "test")), chosen)
     notes = []
     if splits is None and not all(re.fullmatch(r"\w+(\.npz/[xy]|_[xy]\.npy)", n) for n in used):
         shown = (f"{split} is {' and '.join(names)}" for split, names in chosen.items())
         notes.append(f"Arrays: {'; '.join(shown)}.")
-    if others := [name for name in arrays if name not in used]:
+    if others := [name for name in arrays if name not in (*used, *beside.values())]:
         notes.append(f"Arrays left out: {listed(others)} (see dataset.splits).")
-    return {split: [arrays[name] for name in names] for split, names in chosen.items()}, notes
+    stored = {split: [arrays[name] for name in names] for split, names in chosen.items()}
+    return Found(stored, {role: arrays[name] for role, name in beside.items()}, notes)
+
+
+def _beside(inputs: str, name: str, arrays: dict[str, Stored]) -> str | None:
+    """The array of that name, in the file of the inputs or in a file of its own."""
+    known = (f"{inputs.rpartition('/')[0]}/{name}", name, f"{name}.npy")
+    return next((each for each in known if each in arrays), None)
+
+
+def _is_input(stored: Stored) -> bool:
+    words = re.findall(r"[a-z]+", (stored.member or stored.path.stem).lower())
+    return any(word in _ROLES["x"] for word in words)
 
 
 def _arrays(root: Path) -> dict[str, Stored]:

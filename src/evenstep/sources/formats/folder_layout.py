@@ -5,17 +5,18 @@ import os
 from pathlib import Path
 
 from evenstep.errors import UserError, nearest
+from evenstep.sources.advice import listed, setting
 from evenstep.sources.decoding import SUFFIXES, is_clutter
-from evenstep.sources.formats.layout import (
+from evenstep.sources.split_names import (
     HELD_OUT,
+    SPLITS,
     SplitSources,
     checked_splits,
-    listed,
+    refuse_left_out,
     refuse_overlap,
-    setting,
     split_in,
+    splits_of,
 )
-from evenstep.sources.image_files import split_named
 
 # Folders of these names hold a dataset's images, and are seldom one of its classes.
 _CONTAINERS = ("images", "image", "imgs", "img", "jpegimages", "data", "dataset")
@@ -39,11 +40,13 @@ def split_folders(root: Path, splits: SplitSources | None) -> tuple[dict[str, Pa
         for split in ("val", "test")
         if splits is None and split in chosen and _lacks_labels(chosen[split], chosen["train"])
     ]
-    others = [
-        f"{path.name}/ (no class folders)" if path in unlabelled else f"{path.name}/"
-        for path in folders
-        if not any(each.is_relative_to(path) for each in chosen.values())
-    ]
+    unused = [p for p in folders if not any(each.is_relative_to(p) for each in chosen.values())]
+    if splits is None:
+        classes = {path.name for path in _children(chosen["train"])}
+        labelled = [path for path in unused if classes & {each.name for each in _children(path)}]
+        example = {split: path.name for split, path in chosen.items()}
+        refuse_left_out((f"{path}/" for path in labelled), example)
+    others = [f"{path.name}/{' (no class folders)' * (path in unlabelled)}" for path in unused]
     notes = []
     if splits is None and (others or any(path.name != split for split, path in chosen.items())):
         notes.append(f"Folders: {', '.join(f'{s} is {p.name}/' for s, p in chosen.items())}.")
@@ -125,7 +128,8 @@ def _children(folder: Path) -> list[Path]:
 
 
 def _by_name(root: Path, folders: list[Path]) -> dict[str, Path]:
-    splits = {split: path for path in folders if (split := split_named(path.name))}
+    found = splits_of([path.name for path in folders], by_words=False)
+    splits = {split: path for split, path in zip(found, folders, strict=True) if split in SPLITS}
     # `train` can be a class name (the vehicle): it is if it holds images and has class siblings.
     is_class = (
         "train" in splits

@@ -7,20 +7,23 @@ from pathlib import Path
 import numpy as np
 
 from evenstep.errors import UserError
-from evenstep.sources.decoding import is_clutter
+from evenstep.refusals import refuse
+from evenstep.sources.advice import listed
+from evenstep.sources.decoding import is_clutter, is_unread_image, refuse_unread_images
 from evenstep.sources.formats.folder_layout import (
     annotations_of,
     check_are_classes,
     is_image,
     split_folders,
 )
-from evenstep.sources.formats.layout import SplitSources, listed
 from evenstep.sources.formats.manifests import manifest
 from evenstep.sources.formats.tables import canonical
-from evenstep.sources.image_files import ImageFiles, existing_root, labels_as_targets
+from evenstep.sources.image_files import ImageFiles, labels_as_targets
 from evenstep.sources.index import Index, Texts, cached, pack
+from evenstep.sources.roots import existing_root
+from evenstep.sources.split_names import SplitSources
 
-_APPLE_PHOTOS = (".heic", ".heif")
+_MOST_LOOSE_IMAGES = 3  # beside the class folders, such as a preview
 
 
 def image_folder(
@@ -49,7 +52,7 @@ def image_folder(
         return None
     folder = folders[split]
     if classes is None:
-        training = _index(folders["train"])
+        training = _index(folders["train"], skip_unreadable)
         classes = list(Texts(training["label_names"]))
         if not top_level_classes:
             check_are_classes(top, folders, classes, list(Texts(training["subfolders"])))
@@ -66,7 +69,9 @@ def image_folder(
             *(note for note in dataset.plan_notes if not note.startswith("Columns")),
         ]
         return dataset
-    index = training if training is not None and split == "train" else _index(folder)
+    index = (
+        training if training is not None and split == "train" else _index(folder, skip_unreadable)
+    )
     targets = labels_as_targets(index, classes, folder)
     dataset = ImageFiles(folder, Texts(index["names"]), targets, classes)
     dataset.plan_notes += _left_out(index, folder)
@@ -106,13 +111,22 @@ def _is_other_file(name: str) -> bool:
     return not (is_image(name) or is_clutter(name) or name.lower() in ("thumbs.db", "desktop.ini"))
 
 
-def _index(folder: Path) -> Index:
+def _index(folder: Path, skip_unreadable: bool) -> Index:
     index = cached("folder", str(folder), lambda: _scan(folder))
+    others = list(Texts(index["others"]))
+    if not skip_unreadable:
+        refuse_unread_images(folder, others)
     if not len(index["labels"]):
         raise UserError(
             f"dataset.root has no images in class folders under {folder}.\n"
             "Lay them out as CLASS/image.jpg, or as train/CLASS/image.jpg and val/CLASS/image.jpg. "
             "If a table holds their labels, use dataset=manifest."
+        )
+    if len(loose := list(filter(is_image, others))) > _MOST_LOOSE_IMAGES:
+        refuse(
+            "files",
+            f"{len(loose):,} images in {folder} are in no class folder, such as {loose[0]}, and "
+            "would be left out.\nMove each into the folder of its class.",
         )
     return index
 
@@ -143,7 +157,7 @@ def _scan(folder: Path) -> tuple[Index, list[str]]:
         elif parts and images:
             subfolders.append(prefix)
         if not parts:
-            others += images + [name for name in files if name.lower().endswith(_APPLE_PHOTOS)]
+            others += images + list(filter(is_unread_image, files))
         elif images:
             by_class.setdefault(canonical(parts[0]), []).extend(images)
     classes = sorted(by_class)

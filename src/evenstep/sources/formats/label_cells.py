@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from evenstep.errors import UserError
-from evenstep.sources.formats.layout import listed, setting
+from evenstep.sources.advice import listed, setting
 from evenstep.sources.formats.numbers import parse_number
 
 _SEPARATORS = "|;,"

@@ -4,9 +4,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from evenstep.errors import UserError
+from evenstep.sources.advice import listed, setting
 from evenstep.sources.decoding import SUFFIXES
-from evenstep.sources.formats.layout import listed, setting
-from evenstep.sources.formats.tables import Columns, NoHeader, Table, read_table, simplified
+from evenstep.sources.formats.tables import (
+    Columns,
+    NoHeader,
+    Table,
+    TableOptions,
+    read_table,
+    simplified,
+)
 
 PATH_HEADINGS = ("path", "filepath", "imagepath", "file", "filename", "image")
 LABEL_HEADINGS = ("label", "class", "classname", "category", "target")
@@ -26,8 +33,8 @@ class ColumnKeys:
     labels: list[str]
     weight: str | bool | None
     split: str | bool | None
-    header: list[str] | None
-    encoding: str | None
+    group: str | None
+    options: TableOptions
 
     @property
     def label_names(self) -> list[str]:
@@ -39,11 +46,9 @@ class ColumnKeys:
         named = self._named()
         required = list(dict.fromkeys(["path", *self.label_names, *named]))
         try:
-            table = read_table(
-                path, self._columns(), required, self._headings, self.encoding, "dataset.encoding"
-            )
+            table = read_table(path, self._columns(), required, self._headings, self.options)
         except NoHeader as error:
-            raise NoHeader(f"{error}\n{self._advice(error.cells)}") from error
+            raise NoHeader(f"{error}\n{self._advice(error.cells)}", error.cells) from error
         chosen = [name for name in table.names if name and name not in named]
         if table.others() or any(simplified(table.heading(name)) != name for name in chosen):
             roles = [f"{name} is `{table.heading(name)}`" for name in chosen]
@@ -52,8 +57,13 @@ class ColumnKeys:
             table.notes.append(f"Columns of {path.name}: {'; '.join(roles)}.")
         return table
 
+    def lacks_only_labels(self, headings: list[str]) -> bool:
+        columns, own = self._columns(), set(map(simplified, headings))
+        has_labels = any(own.intersection(columns[name]) for name in self.label_names)
+        return not has_labels and bool(own.intersection(columns["path"]))
+
     def _named(self) -> dict[str, str]:
-        keys = {"path": self.path, "weight": self.weight, "split": self.split}
+        keys = {"path": self.path, "weight": self.weight, "split": self.split, "group": self.group}
         keys |= dict(zip(self.label_names, self.labels, strict=False))
         return {name: simplified(key) for name, key in keys.items() if isinstance(key, str)}
 
@@ -71,8 +81,8 @@ class ColumnKeys:
         return usual | {name: [heading] for name, heading in named.items()}
 
     def _headings(self, cells: list[str]) -> list[str] | None:
-        if self.header is not None:
-            return self.header if len(cells) == len(self.header) else None
+        if self.options.header is not None:
+            return self.options.header if len(cells) == len(self.options.header) else None
         is_data = len(cells) == 2 and cells[0].lower().endswith(SUFFIXES)
         return ["path", "label"] if is_data else None
 
@@ -80,7 +90,7 @@ class ColumnKeys:
         row = f"It has {len(cells)} column(s): {listed(cells, 12)}."
         if len(cells) < 2:
             return f"{row} A manifest needs a path and a label in each row."
-        if self.header is not None:
+        if self.options.header is not None:
             return f"{row} Give dataset.header a name for each, with the path's and the label's."
         images = [n for n, cell in enumerate(cells) if cell.lower().endswith(SUFFIXES)]
         header = [f"column{n + 1}" for n in range(len(cells))]

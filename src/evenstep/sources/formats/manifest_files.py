@@ -8,16 +8,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from evenstep.errors import UserError
+from evenstep.sources.advice import listed, setting
 from evenstep.sources.decoding import SUFFIXES, is_clutter
-from evenstep.sources.formats.layout import (
+from evenstep.sources.formats.tables import JSON_SUFFIXES, canonical
+from evenstep.sources.split_names import (
+    HELD_OUT,
+    SPLITS,
     SplitSources,
     checked_splits,
-    listed,
+    refuse_left_out,
     refuse_overlap,
-    setting,
+    split_in,
+    split_named,
+    splits_of,
 )
-from evenstep.sources.formats.tables import JSON_SUFFIXES, canonical
-from evenstep.sources.image_files import split_named
 from evenstep.stores.url import Url, is_url
 
 # A kind of table is looked for only if there is none of the kinds before it.
@@ -65,10 +69,15 @@ def find_tables(
 
 def _chosen(folder: Path, tables: list[Path]) -> list[Source]:
     named = [path for path in tables if path.stem.lower() == "manifest"]
-    by_split = [Source(path, split) for path in tables if (split := split_named(path.stem))]
+    splits = splits_of([path.stem for path in tables], by_words=False)
+    by_split = [Source(p, str(s)) for p, s in zip(tables, splits, strict=True) if s in SPLITS]
     if len(named or tables) == 1:
         return [Source((named or tables)[0])]
     if not named and [source.split for source in by_split].count("train") == 1:
+        # Tables such as `test_ids.csv` and `train_meta.csv` are more often not labels.
+        others = [p for p, s in zip(tables, splits, strict=True) if s not in SPLITS]
+        for_val = [path.name for path in others if split_in(path.stem) in ("val", HELD_OUT)]
+        refuse_left_out(for_val, {source.split: source.path.name for source in by_split})
         return by_split
     raise UserError(
         f"dataset.root={folder} holds {listed((p.name for p in tables), 10) or 'no table'}.\n"

@@ -8,16 +8,19 @@ from pathlib import Path
 import numpy as np
 
 from evenstep.errors import UserError
+from evenstep.sources.advice import setting
 from evenstep.sources.formats.label_cells import flag_in, items_in
-from evenstep.sources.formats.layout import HELD_OUT, setting, split_of_word
 from evenstep.sources.formats.manifest_columns import ColumnKeys
 from evenstep.sources.formats.manifest_files import ImageFinder, Source
 from evenstep.sources.formats.numbers import NumberReader
 from evenstep.sources.formats.tables import NoHeader, Table, canonical
-from evenstep.sources.image_files import SPLIT_NAMES, split_named
 from evenstep.sources.index import Index, pack
-
-SPLITS = list(SPLIT_NAMES)
+from evenstep.sources.record_keys import group_of_cell
+from evenstep.sources.split_names import (
+    SPLITS,
+    UnreadColumns,
+    split_of_cell,
+)
 
 
 @dataclass(frozen=True)
@@ -40,10 +43,16 @@ class Reading:
         """The index, and the paths that it depends on."""
         rows, notes, headings = _Rows(self), [], []
         for source in self.sources:
-            table = self._open(source)
+            if (table := self._open(source)) is None:
+                notes.append(f"{source.path.name} has no labels, so there is no test split.")
+                continue
             rows.add(table, source)
             notes += table.notes
             headings.append(table.heading(self.columns.label_names[0]))
+        if rows.unlabelled and SPLITS.index("test") in rows.splits:
+            raise UserError(f"{rows.unlabelled} has no label, as other test rows do. Give it one.")
+        if rows.unlabelled:
+            notes.append("The test rows have no labels, so there is no test split.")
         if completed := rows.finder.completed:
             notes.append(f"{completed:,} path(s) lack an extension, and take the one on disk.")
         index: Index = {
@@ -53,6 +62,7 @@ class Reading:
             "numbers": np.array(rows.numbers, np.float32).reshape(-1, rows.width or 1),
             "splits": np.array(rows.splits, np.int8),
             "weights": np.array(rows.weights),
+            "groups": np.array(rows.groups, np.uint64),
             "first_rows": np.array(rows.first_rows, np.int64),
             "label_heading": pack(headings[:1]),
             "notes": pack(notes),
@@ -60,12 +70,15 @@ class Reading:
         }
         return index, [*(str(source.path) for source in self.sources), *rows.finder.watched]
 
-    def _open(self, source: Source) -> Table:
+    def _open(self, source: Source) -> Table | None:
+        """None for a test set without labels, as competitions give."""
         try:
             return self.columns.open(source.path)
         except NoHeader as error:
             if source.split == "train":
                 raise
+            if source.split == "test" and self.columns.lacks_only_labels(error.cells):
+                return None
             rest = {s.split: str(s.path) for s in self.sources if s.split != source.split}
             advice = f"If it has no labels, leave it out: {setting('dataset.splits', rest)}."
             raise UserError(f"{error}\n{advice}") from error
@@ -76,6 +89,8 @@ class _Rows:
         self.reading, self.finder = reading, ImageFinder(reading.folder, reading.extension)
         self.names, self.labels, self.splits = bytearray(), array("q"), array("b")
         self.numbers, self.weights, self.first_rows = array("f"), array("d"), array("q")
+        self.groups = array("Q")
+        self.unlabelled: str | None = None  # the first row of the test split that has no label
         self.codes: dict[str, int] = {}
         self.stray: dict[str, str] = {}  # each split's first row, such as a total, with no image
         self.seen: dict[str, int] = {}  # the first row that lists each image
@@ -85,11 +100,13 @@ class _Rows:
         keys, self.reader = self.reading.columns, NumberReader()
         at = {name: n for n, name in enumerate(table.names) if name}
         labels_at = [at[name] for name in keys.label_names]
-        # Columns that are not read, for as long as they hold nothing but the names of splits.
-        unread = table.others() if "split" not in at and keys.split is None else {}
-        suspects: dict[int, set[str | None]] = {n: set() for n in unread}
+        others = table.others() if "split" not in at and keys.split is None else {}
+        unread = UnreadColumns(others.values())
         for place, cells in table.rows():
-            split = _split(cells[at["split"]], place) if "split" in at else source.split
+            split = split_of_cell(cells[at["split"]], place) if "split" in at else source.split
+            if split == "test" and self._is_unlabelled([cells[n] for n in labels_at]):
+                self.unlabelled = self.unlabelled or place
+                continue
             self._add_path(cells[at["path"]], place, split, source)
             self._add_label([cells[n] for n in labels_at], place, cells[at["path"]])
             self.splits.append(SPLITS.index(split))
@@ -97,16 +114,14 @@ class _Rows:
             self.weights.append(
                 self.reader.weight(cells[at["weight"]], place) if weighs else np.nan
             )
-            for n in [n for n in suspects if cells[n]]:
-                suspects[n].add(split_of_word(cells[n]))
-                if None in suspects[n]:
-                    del suspects[n]
-        for n in (n for n, found in suspects.items() if len(found) > 1):
-            raise UserError(
-                f"the column `{unread[n]}` of {table.path} seems to give each row's split.\n"
-                f"To follow it, set {setting('dataset.split_column', unread[n])}. "
-                "To ignore it, set dataset.split_column=false."
-            )
+            if "group" in at:
+                self.groups.append(group_of_cell(cells[at["group"]], place))
+            unread.add({heading: cells[n] for n, heading in others.items()})
+        unread.check(table.path)
+
+    def _is_unlabelled(self, cells: list[str]) -> bool:
+        may_be_empty = self.reading.label_type == "multi_label" and not self.reading.has_numbers
+        return not any(cells) and not may_be_empty
 
     def _add_path(self, cell: str, place: str, split: str, source: Source) -> None:
         if not cell or "\n" in cell or "\0" in cell:
@@ -118,13 +133,17 @@ class _Rows:
             self.stray.setdefault(split, f"{place}: {cell!r} is the name of no image.")
         name = found or name
         self.names += os.fsencode(name) + b"\0"
-        self.first_rows.append(self.seen.setdefault(name, len(self.first_rows)))
+        self.first_rows.append(self.seen.setdefault(os.path.normpath(name), len(self.first_rows)))
 
     def _add_label(self, cells: list[str], place: str, path: str) -> None:
         reading, cell = self.reading, cells[0]
         is_multi_label = reading.label_type == "multi_label"
         if (not cell and not is_multi_label) or "\n" in cell or "\0" in cell:
-            advice = "Give it one, or remove the row."
+            advice = (
+                "Give it one. If a row may have any number of labels, and this one has none, set "
+                "dataset.label_type=multi_label task=multi_label."
+            )
+            advice = "Give it one." if reading.has_numbers else advice
             if not cell and " " in path:
                 advice = "If a space separates path and label, remove the header line."
             raise UserError(f"{place} has no label, or a quote that is left open.\n{advice}")
@@ -142,11 +161,3 @@ class _Rows:
                 f"Give it {self.width}, like the rows above."
             )
         self.numbers.extend(numbers)
-
-
-def _split(cell: str, place: str) -> str:
-    if (split := split_named(cell) or split_of_word(cell)) is None:
-        raise UserError(
-            f"{place}: the split {cell!r} is not train, val or test. Write one of them."
-        )
-    return "val" if split == HELD_OUT else split

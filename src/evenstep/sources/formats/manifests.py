@@ -7,13 +7,17 @@ from typing import Literal
 import numpy as np
 
 from evenstep.errors import UserError
+from evenstep.refusals import refuse
+from evenstep.sources.advice import listed, setting
 from evenstep.sources.formats.label_cells import doubts_about_classes, in_natural_order, label_sets
-from evenstep.sources.formats.layout import SplitSources, listed, setting, split_in
 from evenstep.sources.formats.manifest_columns import ColumnKeys
 from evenstep.sources.formats.manifest_files import find_tables, folders_with, is_file
-from evenstep.sources.formats.manifest_rows import SPLITS, Reading
-from evenstep.sources.image_files import ImageFiles, existing_root, labels_as_targets
+from evenstep.sources.formats.manifest_rows import Reading
+from evenstep.sources.formats.tables import TableOptions
+from evenstep.sources.image_files import ImageFiles, labels_as_targets
 from evenstep.sources.index import Index, Texts, cached, pack
+from evenstep.sources.roots import existing_root
+from evenstep.sources.split_names import SPLITS, SplitSources, split_in
 
 _Labelled = tuple[np.ndarray, list[str] | None, list[str]]  # targets, classes and notes
 
@@ -28,10 +32,12 @@ def manifest(
     splits: SplitSources | None = None,
     encoding: str | None = None,
     header: list[str] | None = None,
+    delimiter: str | None = None,
     path_column: str | None = None,
     label_column: str | list[str] | None = None,
     weight_column: str | bool | None = None,
     split_column: str | bool | None = None,
+    group_column: str | None = None,
     label_type: Literal["class", "number", "multi_label"] | None = None,
     label_separator: str | None = None,
     image_dir: str | dict[str, str] | None = None,
@@ -47,12 +53,14 @@ def manifest(
         classes: The class names in label order. None takes them from the training split.
         skip_unreadable: Leave out images that cannot be decoded, instead of failing on them.
         splits: The table or tables of each split, relative to `root`. None goes by their names.
-        encoding: The tables' encoding. None tries a byte order mark, UTF-8 and Windows-1252.
+        encoding: The tables' encoding. None is UTF-8.
         header: The headings of a table that has no header row.
+        delimiter: What separates their cells: one character, or `tab`. None finds it in the header.
         path_column: The heading of the images' paths. None takes a usual one, as below.
         label_column: The heading of the labels, or one for each number or each possible label.
         weight_column: The heading of the sampling weights. False reads none.
         split_column: The heading of each row's split. False reads none.
+        group_column: The heading of each row's group, such as a patient. A holdout keeps it whole.
         label_type: What a label is. None is `class`, but refuses labels that look otherwise.
         label_separator: What separates a cell's labels. None looks for `|`, `;` or `,`.
         image_dir: The folder that the paths start from, relative to `root`; or one for each split.
@@ -68,7 +76,8 @@ def manifest(
             "dataset.label_column names several columns.\nSet dataset.label_type=number or, if "
             "each holds 0 or 1, dataset.label_type=multi_label."
         )
-    columns = ColumnKeys(path_column, labels, weight_column, split_column, header, encoding)
+    options = TableOptions(header, delimiter, encoding)
+    columns = ColumnKeys(path_column, labels, weight_column, split_column, group_column, options)
     reading = Reading(folder, sources, columns, label_type, _by_split(image_dir), extension)
     index = cached("manifest", repr(reading), reading.index)
     if not len(records := np.flatnonzero(index["splits"] == SPLITS.index(split))):
@@ -78,6 +87,8 @@ def manifest(
     targets, classes, label_notes = _labelled(reading, index, split, classes, label_separator)
     dataset = ImageFiles(folder, Texts(index["names"]), targets, classes)
     dataset.rows = records
+    if group_column is not None:
+        dataset.groups = index["groups"][records]
     if split == "train":
         dataset.plan_notes += [*notes, *Texts(index["notes"]), *label_notes]
         if not np.isnan(weights := index["weights"][records]).all():
@@ -143,10 +154,14 @@ def _multi_hot(
 def _settle_repeats(dataset: ImageFiles, index: Index, split: str, merge: bool) -> None:
     """Notes images that are listed again. With `merge`, their rows become one with every label."""
     images = index["first_rows"][dataset.rows]
-    if split != "train":
-        shared = np.isin(images, index["first_rows"][index["splits"] == 0]).sum()
-        if shared:
-            dataset.plan_notes.append(f"{shared:,} image(s) of {split} are in train too.")
+    for number, other in enumerate(SPLITS):
+        shared = np.flatnonzero(np.isin(images, index["first_rows"][index["splits"] == number]))
+        if other != split and len(shared):
+            refuse(
+                "splits",
+                f"{len(shared):,} image(s) are listed under both {split} and {other}, such as "
+                f"{dataset.name_of(shared[0])}.\nList each under one split.",
+            )
     _, firsts, groups = np.unique(images, return_index=True, return_inverse=True)
     if repeats := len(images) - len(firsts):
         fate = "add their labels to it" if merge else "count as records of their own"

@@ -3,16 +3,17 @@
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from evenstep.errors import UserError
 from evenstep.sources.arrays import ArrayDataset
 from evenstep.sources.formats.array_names import Stored, find_arrays
-from evenstep.sources.formats.layout import SplitSources
-from evenstep.sources.image_files import existing_root, labels_as_targets
+from evenstep.sources.image_files import labels_as_targets
 from evenstep.sources.index import pack
+from evenstep.sources.roots import existing_root
+from evenstep.sources.split_names import SplitSources, split_of_cell
 
 
 def array_files(
@@ -21,6 +22,8 @@ def array_files(
     *,
     splits: SplitSources | None = None,
     label_type: Literal["class", "number"] | None = None,
+    split_column: str | bool | None = None,
+    group_column: str | None = None,
 ) -> ArrayDataset | None:
     """One split of a dataset in NumPy files, or None if that split does not exist.
 
@@ -30,12 +33,20 @@ def array_files(
         splits: The names of each split's inputs and labels. None takes usual names, such as
             `x` and `y` in `train.npz`, `x_train` or `train_images`.
         label_type: What a label is. None takes floats as numbers, and the rest as classes.
+        split_column: The array that names each record's split. None is `split`; False reads none.
+        group_column: The array of each training record's group, which a holdout keeps together.
     """
     folder = existing_root(root, "arrays")
-    found, notes = find_arrays(folder, splits)
-    if split not in found:
+    wanted: dict[str, str | None] = {} if group_column is None else {"group": group_column}
+    named = split_column if isinstance(split_column, str) else None
+    found, columns, notes = find_arrays(
+        folder, splits, wanted if split_column is False else wanted | {"split": named}
+    )
+    is_dealt = "split" in columns and split not in found.keys() - {"train"}
+    if split not in found and not is_dealt:
         return None
-    x, y = load_array(*found[split][0]), _labels(found[split][1], label_type)
+    source = found["train" if is_dealt else split]
+    x, y = load_array(*source[0]), _labels(source[1], label_type)
     if x.ndim == 0 or x.dtype.kind not in "biuf":
         raise UserError(f"the {split} split's x in {folder} is not an array of numbers.")
     if len(x) != len(y):
@@ -48,7 +59,12 @@ def array_files(
         y = labels_as_targets(index, classes, f"the {split} split")
     elif label_type is None and y.dtype.kind == "f" and y.size == len(y) and not (y % 1).any():
         notes.append("The labels are floats. If they are classes, set dataset.label_type=class.")
-    dataset = ArrayDataset(x, y, classes)
+    rows = _rows_of(split, columns["split"], len(x)) if is_dealt else slice(None)
+    if is_dealt and not len(y[rows]) and split != "train":
+        return None
+    dataset = ArrayDataset(x[rows], y[rows], classes)
+    if split == "train" and "group" in columns:
+        dataset.groups = _column(columns["group"], len(x))[rows]
     dataset.plan_notes = notes if split == "train" else []
     return dataset
 
@@ -70,6 +86,21 @@ def load_array(path: Path, name: str = "") -> np.ndarray:
         pickled = "pickle" in str(error) or "Python objects" in str(error)
         cause = "it is not a plain array of numbers or text" if pickled else error
         raise UserError(f"{path} cannot be read: {cause}.") from error
+
+
+def _column(stored: Stored, count: int) -> np.ndarray:
+    if (values := load_array(*stored)).shape != (count,):
+        raise UserError(
+            f"{stored.path}: {stored.member or 'the array'} has the shape {values.shape}. "
+            f"Save one value for each of the {count:,} records."
+        )
+    return values
+
+
+def _rows_of(split: str, stored: Stored, count: int) -> Any:
+    names, codes = np.unique(_column(stored, count).astype(str), return_inverse=True)
+    is_mine = [split_of_cell(name, str(stored.path)) == split for name in names.tolist()]
+    return np.flatnonzero(np.array(is_mine)[codes])
 
 
 def _labels(stored: Stored, label_type: str | None) -> np.ndarray:

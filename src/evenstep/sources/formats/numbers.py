@@ -27,7 +27,7 @@ class NumberReader:
         if (ambiguous := _AMBIGUOUS.fullmatch(plain)) and ambiguous[1] == ",":
             raise UserError(f"{doubt} Write it with a point.")
         if (number := parse_number(text)) is None or not math.isfinite(number):
-            raise UserError(f"{place}: {text!r} is not a number. Write one, or remove the row.")
+            raise UserError(f"{place}: {text!r} is not a number. Write one.")
         self._doubtful = self._doubtful or (doubt if ambiguous else None)
         self._has_decimal_comma |= plain.rfind(",") > plain.rfind(".")
         if self._doubtful and self._has_decimal_comma:

@@ -7,18 +7,17 @@ from pathlib import Path
 from braceexpand import braceexpand
 
 from evenstep.errors import UserError
+from evenstep.sources.advice import listed
 from evenstep.sources.decoding import is_clutter
-from evenstep.sources.formats.layout import (
+from evenstep.sources.roots import existing_root, glob_in
+from evenstep.sources.split_names import (
     HELD_OUT,
     SplitSources,
     checked_splits,
-    glob_in,
-    listed,
+    refuse_left_out,
     refuse_overlap,
-    split_of_word,
-    words_of,
+    splits_of,
 )
-from evenstep.sources.image_files import existing_root, split_named
 from evenstep.stores.url import check_url, is_url
 
 _NAME_THEM = "Name each split's shards, as in 'dataset.splits={train:train-*.tar,val:val-*.tar}'."
@@ -57,6 +56,9 @@ def find_shards(
         raise UserError(f"dataset.root={folder} has no .tar files to train on.{hint}")
     used = {path for group in tars.values() for path in group}
     others = [path for path in paths + deeper if path.suffix.lower() == ".tar" and path not in used]
+    if splits is None:
+        example = {split: [*_families(folder, tars[split])] for split in tars}
+        refuse_left_out(_families(folder, others), example)
     notes = []
     if splits is None and (len(tars) > 1 or len(_families(folder, tars["train"])) > 1):
         shown = (f"{split} is {_described(folder, tars[split])}" for split in sorted(tars))
@@ -99,19 +101,11 @@ def _plain_tars(paths: list[Path]) -> list[Path]:
 
 
 def _by_name(root: Path, paths: list[Path]) -> dict[str, list[Path]]:
-    words = [words_of(" ".join(path.relative_to(root).parts)) for path in paths]
-    # A word in every name, such as the dataset's own, does not tell shards apart.
-    shared = set.intersection(*map(set, words)) if words else set()
+    names = [os.path.relpath(path, root) for path in paths]
     tars: dict[str, list[Path]] = {}
-    for path, own in zip(paths, words, strict=True):
-        telling = [word for word in own if word not in shared and split_of_word(word)]
-        named = list(dict.fromkeys(filter(None, map(split_of_word, telling or own))))
-        if len(named) > 1 and "train" in named and named[0] not in ("val", "test"):
-            raise UserError(f"{path} is named both as train and as not.\n{_NAME_THEM}")
-        plain = filter(None, map(split_named, telling or own))
-        tars.setdefault(next(plain, named[0] if named else "train"), []).append(path)
-    if (held_out := tars.pop(HELD_OUT, None)) and "val" not in tars:
-        tars["val"] = held_out
+    for path, split in zip(paths, splits_of(names, by_words=True), strict=True):
+        if split != HELD_OUT:
+            tars.setdefault(split or "train", []).append(path)
     return tars
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from evenstep.errors import UserError
+from evenstep.refusals import refuse
 from evenstep.sources.decoding import SUFFIXES, is_clutter
 
 
@@ -109,13 +110,15 @@ def _uses(
     is_even = len(set(counts.values())) == 1
     if all(has_image) and not (is_even and any(len(run) < len(counts) for run in runs)):
         return runs
+    if not any(has_image):
+        return runs
+    unclear = (
+        f"{path} uses the key {members[0].key} several times, and which label is whose does "
+        "not show.\nGive each record a key of its own, or put its members next to each other."
+    )
     if not is_even:
-        if not any(has_image):
-            return runs
-        raise UserError(
-            f"{path} uses the key {members[0].key} several times, and which label is whose does "
-            "not show.\nGive each record a key of its own, or put its members next to each other."
-        )
-    # The members are scattered, so the nth of each name belong together.
+        raise UserError(unclear)
+    refuse("files", unclear)
+    # The nth of each name are then taken to belong together.
     by_field = ([member for member in members if member.field == field] for field in counts)
     return [list(use) for use in zip(*by_field, strict=True)]

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from evenstep.errors import UserError
+from evenstep.refusals import refuse
+from evenstep.sources.advice import listed, setting
 from evenstep.sources.decoding import SUFFIXES, Unreadable, decode
-from evenstep.sources.formats.layout import listed, setting
 from evenstep.sources.formats.shard_members import Member, has_ending, member_groups
+from evenstep.sources.split_names import split_of_word
 
 _IMAGE_SUFFIXES = [suffix[1:] for suffix in SUFFIXES]
 _LABEL_SUFFIXES = ["cls", "label", "json", "txt"]  # in order of priority
@@ -43,6 +45,7 @@ class Pairing:
         self.imageless: list[str] = []
         self.label_advice = ""
         self.unknown_images: set[str] = set()  # suffixes of the records that are `imageless`
+        self.splits: dict[str, str] = {}  # for each that a JSON member names, the first to do so
         self._probed: dict[str, bool] = {}
 
     def groups(self, path: Path) -> Groups:
@@ -67,6 +70,14 @@ class Pairing:
                 "dataset.skip_unreadable=true, which leaves out the records without it."
             )
 
+    def check_are_of_one_split(self) -> None:
+        if len(self.splits) > 1:
+            refuse(
+                "splits",
+                f"{listed(self.splits.values())} have different values of `split`, but would be "
+                "read as one split.\nPack each split into shards of its own.",
+            )
+
     def _is_image(self, member: Member) -> bool:
         return has_ending(member.field, self.image_endings)
 
@@ -82,7 +93,9 @@ class Pairing:
         ]
         # Beside `a.jpg` and `a.cls`, an image such as `a.mask.png` is a further field.
         loose = [] if members[0].key in stems else [m for m in images if m.stem not in stems]
-        if loose and (spare := [member for member in labels if member.stem not in stems]):
+        # Where others pair by their whole names, `a.2.jpg` does not go with a spare `a.3.cls`.
+        spare = [m for m in labels if m.stem not in stems and (not stems or m.stem == m.key)]
+        if loose and spare:
             unknown = [] if self.keys.images else [m for m in members if m not in images + texts]
             records.append((loose + [m for m in unknown if self._decodes(path, m)], spare))
             loose = []
@@ -140,6 +153,8 @@ class Pairing:
             fields = json.loads(text)
         except ValueError as error:
             raise UserError(f"{name} cannot be read as a label: {error}.") from error
+        if isinstance(fields, dict) and (split := split_of_word(str(fields.get("split")))):
+            self.splits.setdefault(split, name)
         wanted = [self.keys.label_field] if self.keys.label_field else _JSON_FIELDS
         for key in wanted if isinstance(fields, dict) else ():
             if fields.get(key) not in (None, ""):

@@ -4,19 +4,21 @@ import hashlib
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
 
 from evenstep.errors import UserError
+from evenstep.sources.advice import listed, setting
 from evenstep.sources.formats.label_cells import in_natural_order, look_continuous
-from evenstep.sources.formats.layout import SplitSources, listed, setting
 from evenstep.sources.formats.shard_files import find_shards
 from evenstep.sources.formats.shard_records import Groups, MemberKeys, Pairing
 from evenstep.sources.image_files import ImageFiles, labels_as_targets
 from evenstep.sources.index import Index, Texts, cached, pack
 from evenstep.sources.remote import REQUESTS, Piece
+from evenstep.sources.split_names import SplitSources
 from evenstep.stores.url import is_url
 
 _MOST_NUMBERED_CLASSES = 100_000
@@ -35,6 +37,14 @@ class Shards(ImageFiles):
 
     def files(self) -> Iterator[str]:
         return iter(self.tars)
+
+    def stored_name(self, record: int) -> str:
+        tar = self.tars[self.extents[self.rows[record], 0]]
+        return f"{tar.rpartition('/')[2]}/{super().stored_name(record)}"
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        return self.extents[self.rows, 2]
 
     def identity(self) -> str:
         # Shards may reuse member names, so the names alone do not identify the records.
@@ -144,6 +154,7 @@ def _index(tars: list[Path], keys: MemberKeys) -> Index:
             extents.append(np.array(places, np.int64).reshape(-1, 3))
             labels += [numbers.setdefault(label, len(numbers)) for _, label in records]
         pairing.check_labels_are_of_one_kind()
+        pairing.check_are_of_one_split()
         lacking = {"label": pairing.unlabelled, "image": pairing.imageless}
         index = {
             "tars": pack(map(str, tars)),

@@ -7,15 +7,15 @@ import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from evenstep.errors import UserError
 from evenstep.sources.decoding import SUFFIXES
-from evenstep.sources.formats.text import read_text as read_text
-from evenstep.sources.formats.text import text_and_notes
+from evenstep.sources.formats.text import read_text
 
 JSON_SUFFIXES = (".jsonl", ".ndjson")
 _DELIMITERS = ",;\t|"
@@ -33,6 +33,24 @@ class NoHeader(UserError):
     def __init__(self, message: str, cells: Sequence[str] = ()) -> None:
         super().__init__(message)
         self.cells = list(cells)
+
+
+@dataclass(frozen=True)
+class TableOptions:
+    """The keys that every reader of tables takes. None leaves each to the reader's default."""
+
+    header: list[str] | None = None  # the headings of a table that has no header row
+    delimiter: str | None = None
+    encoding: str | None = None
+    group: str = "dataset"  # of the config, for messages
+
+    @property
+    def separator(self) -> str | None:
+        """`delimiter` as one character. A tab is hard to type."""
+        found = "\t" if self.delimiter in ("tab", "\\t") else self.delimiter
+        if found is not None and len(found) != 1:
+            raise UserError(f"{self.group}.delimiter={found}, but it must be one character or tab.")
+        return found
 
 
 @dataclass
@@ -79,8 +97,7 @@ def read_table(
     columns: Columns,
     required: Sequence[str],
     without_header: Callable[[list[str]], Sequence[str] | None],
-    encoding: str | None,
-    encoding_key: str | None,
+    options: TableOptions,
 ) -> Table:
     """Finds a table's delimiter and header.
 
@@ -90,17 +107,18 @@ def read_table(
         required: The columns that a header must have.
         without_header: Gets the first row of a table with no header, and returns its headings,
             or None if it does not know them.
-        encoding: The file's encoding, or None.
-        encoding_key: The config key that sets it.
+        options: What the config states.
     """
-    text, notes = text_and_notes(path, encoding, encoding_key)
+    text, notes = read_text(path, options.encoding, f"{options.group}.encoding"), []
     if not text.strip():
         raise UserError(f"{path} is empty.\nStart it with the line: {','.join(required)}")
     if path.suffix.lower() in (*JSON_SUFFIXES, ".json"):
         headings = list(dict.fromkeys(key for _, row in _objects(path, text) for key in row))
         delimiter, line, lines = "", 0, partial(_json_rows, path, text, headings)
     else:
-        delimiter, line, headings = _find_header(path, text, columns, required, without_header)
+        delimiter, line, headings = _find_header(
+            path, text, columns, required, without_header, options.separator
+        )
         lines = partial(_rows, path, text, delimiter)
     names = _names(headings, columns)
     if missing := [name for name in required if name not in names]:
@@ -130,14 +148,15 @@ def _find_header(
     columns: Columns,
     required: Sequence[str],
     without_header: Callable[[list[str]], Sequence[str] | None],
+    stated: str | None,
 ) -> tuple[str, int, list[str]]:
     """The delimiter, the header's line and the headings. Failing that, the likeliest ones."""
+    tried = [stated] if stated else [_DELIMITERS, " "]  # spaces are in titles and names too
     tops = {
         d: list(itertools.islice(_rows(path, text[:65536], d, False), _ROWS_BEFORE_HEADER))
-        for d in f"{_DELIMITERS} "
+        for d in "".join(tried)
     }
-    # Spaces come last, since they are in titles and names too.
-    for delimiters in (_DELIMITERS, " "):
+    for delimiters in tried:
         found = [
             (delimiter, line, cells)
             for delimiter in delimiters
@@ -151,8 +170,8 @@ def _find_header(
         for delimiter in reversed(delimiters):
             if tops[delimiter] and (given := without_header(tops[delimiter][0][1])):
                 return delimiter, 0, list(given)
-    delimiter = max(_DELIMITERS, key=lambda d: _usual_width(tops[d]))
-    delimiter = delimiter if _usual_width(tops[delimiter]) > 1 else " "
+    delimiter = max(tried[0], key=lambda d: _usual_width(tops[d]))
+    delimiter = delimiter if _usual_width(tops[delimiter]) > 1 else tried[-1]
     width = _usual_width(tops[delimiter])
     first = next((cells for _, cells in tops[delimiter] if len(cells) == width), [])
     wanted = " and ".join(f"`{columns[name][0]}`" for name in required)
@@ -195,8 +214,9 @@ def _with_its_path_quoted(line: str) -> str:
     return f'"{found[1]}" {found[2]}' if (found := _LEADING_PATH.fullmatch(line)) else line
 
 
-def _objects(path: Path, text: str) -> Iterator[tuple[int, dict[str, object]]]:
-    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+def json_objects(path: Path, lines: Iterable[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The rows of JSON Lines, each with its line's number."""
+    for number, line in enumerate(lines, 1):
         if not (line := line.strip().lstrip("\ufeff")):
             continue
         try:
@@ -206,9 +226,13 @@ def _objects(path: Path, text: str) -> Iterator[tuple[int, dict[str, object]]]:
         if not isinstance(row, dict):
             raise UserError(
                 f"{path}, line {number} is not a JSON object.\n"
-                'Write one on each line, as in {"path": "a.jpg", "label": "cat"}.'
+                'Write one on each line, as in {"column": "value", "label": "cat"}.'
             )
         yield number, row
+
+
+def _objects(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    return json_objects(path, io.StringIO(text, newline=None))
 
 
 def _json_rows(path: Path, text: str, headings: list[str]) -> _Rows:

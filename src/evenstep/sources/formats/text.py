@@ -1,58 +1,55 @@
-"""Turns a text file's bytes into text, and says which encoding that took."""
+"""Reads a text file in the encoding that a key states."""
 
-import re
+import gzip
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 from evenstep.errors import UserError
 
-_NAMES = {"utf-8": "UTF-8", "utf-16le": "UTF-16", "utf-16be": "UTF-16", "cp1252": "Windows-1252"}
+_DEFAULT = "utf-8-sig"  # with or without a byte order mark
 
 
-def read_text(path: Path) -> str:
-    """The text of a file in UTF-8, UTF-16 or Windows-1252."""
-    return text_and_notes(path, None, None)[0]
+def read_text(path: Path, encoding: str | None = None, key: str | None = None) -> str:
+    """The whole of a file, which may be in a store. `key` is the config key of `encoding`."""
+    with _explained(path, encoding, key):
+        text = path.read_bytes().decode(encoding or _DEFAULT)
+    if "\0" in text:
+        raise not_text(path, encoding, key)
+    return text.removeprefix("\ufeff").rstrip("\x1a")
 
 
-def text_and_notes(path: Path, encoding: str | None, key: str | None) -> tuple[str, list[str]]:
-    """The text of a file, and a note for the plan if it is not UTF-8.
+@contextmanager
+def open_text(path: Path, encoding: str | None, newline: str | None) -> Iterator[IO[str]]:
+    """For a dataset's file on a disk, which may be gzipped and of any size."""
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    with _explained(path, encoding, "dataset.encoding"):
+        with opener(path, "rt", encoding=encoding or _DEFAULT, newline=newline) as file:
+            yield file  # type: ignore[misc]
 
-    Args:
-        path: The file.
-        encoding: Its encoding. None tries a byte order mark, UTF-8 and Windows-1252.
-        key: The config key that sets `encoding`, if there is one.
-    """
+
+def not_text(path: Path, encoding: str | None, key: str | None) -> UserError:
+    examples = f"{key}=cp1252 (western Europe), cp1251 (Cyrillic) or utf-16"
+    named = f", or name its encoding, as in {examples}" if key else ""
+    return UserError(
+        f"{path} is not {encoding or 'UTF-8'} text.\nSave it as UTF-8 (a workbook as CSV){named}."
+    )
+
+
+@contextmanager
+def _explained(path: Path, encoding: str | None, key: str | None) -> Iterator[None]:
     try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror}.") from error
-    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise UserError(f"{path} is a workbook or an archive. Save it as CSV.")
-    if not content:
-        return "", []
-    text, name = _as_told(path, content, encoding, key) if encoding else _as_found(content)
-    if name is None or "\0" in text:
-        other = f", or name its encoding, as in {key}=shift_jis" if key else ""
-        raise UserError(f"{path} is not text in a known encoding.\nSave it as UTF-8{other}.")
-    notes = [] if re.match(r"utf[-_]?8", name.lower()) else [f"{path.name} is read as {name}."]
-    if not encoding and name == "Windows-1252" and (word := re.search(r"\w*[^\0-\x7f]+\w*", text)):
-        fix = f"set {key}, as in {key}=cp1251" if key else "save it as UTF-8"
-        notes[0] += f" If {word[0][:30]!r} is garbled, {fix}."
-    return text.removeprefix("\ufeff").rstrip("\x1a"), notes
-
-
-def _as_found(content: bytes) -> tuple[str, str | None]:
-    from bs4.dammit import UnicodeDammit  # only runs that read a table pay for the import
-
-    # Tries a byte order mark, then these in turn. Whatever it finds after them is a guess.
-    decoded = UnicodeDammit(content, user_encodings=["utf-8", "cp1252"])
-    return decoded.unicode_markup or "", _NAMES.get(decoded.original_encoding or "")
-
-
-def _as_told(path: Path, content: bytes, encoding: str, key: str | None) -> tuple[str, str]:
-    try:
-        return content.decode(encoding), encoding
-    except (LookupError, UnicodeError) as error:
+        "".encode(encoding or _DEFAULT)
+    except LookupError as error:
         raise UserError(
-            f"{path} cannot be read with {key}={encoding}: {error}.\n"
-            "Give Python's name for its encoding, such as utf-8, cp1251, gbk or shift_jis."
+            f"{key}={encoding} is no encoding.\n"
+            "Give Python's name for it, such as utf-8, cp1251, gbk or shift_jis."
         ) from error
+    try:
+        yield
+    except (OSError, EOFError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UserError(f"{path} cannot be read: {cause}.") from error
+    except UnicodeError as error:
+        raise not_text(path, encoding, key) from error

@@ -1,7 +1,10 @@
 """`dataset=huggingface`: texts or images with their labels, map-style or streaming."""
 
+import itertools
+import math
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,13 +16,22 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import IterableDataset, default_collate
 
 from evenstep.errors import UserError, nearest, require_at_least
+from evenstep.refusals import refuse
+from evenstep.rng import Keys
+from evenstep.sources.advice import listed, setting
 from evenstep.sources.decoding import as_shown, decode, unreadable
 from evenstep.sources.digest import digest
+from evenstep.sources.formats.label_cells import look_continuous
 from evenstep.sources.images import image_tensor
-from evenstep.sources.text.hub import Source, SplitNames
-from evenstep.sources.text.tokenizer import identity_of, load_tokenizer
+from evenstep.sources.index import Index, cached
+from evenstep.sources.record_keys import group_of_cell, keys_of
+from evenstep.sources.text.hub import PLACE, Source, SplitNames, place_of
+from evenstep.sources.text.text_tables import Quoting, TextOptions
+from evenstep.sources.text.tokenizer import encode, identity_of, load_tokenizer
 
 IGNORED = -100  # the label that torch's cross-entropy leaves out
+_PER_TOKEN = ("input_ids", "attention_mask", "labels", "token_type_ids", "position_ids")
+_MOST_SPECIAL_TOKENS = 8
 
 
 def huggingface(
@@ -34,7 +46,13 @@ def huggingface(
     label_column: str | None = None,
     classes: list[str] | None = None,
     tokenizer: str | None = None,
-    max_length: int = 512,
+    max_length: int | None = None,
+    split_column: str | bool | None = None,
+    group_column: str | None = None,
+    header: list[str] | None = None,
+    delimiter: str | None = None,
+    encoding: str | None = None,
+    quoting: Quoting | None = None,
 ) -> Any:
     """One split. An item is `(image, label)`, or a dict of a text's `input_ids` and its `label`.
 
@@ -50,7 +68,13 @@ def huggingface(
         label_column: The column of classes, if there is one.
         classes: Their names, in order. None takes the column's, or else its sorted values.
         tokenizer: For texts: a Hub name, a folder, or `bytes`.
-        max_length: Texts are cut to this many tokens.
+        max_length: Texts are cut to this many tokens. None refuses one that the model cannot take.
+        split_column: The column of each row's split. None is `split`, and False reads none.
+        group_column: The column of each row's group, such as an author. A holdout keeps it whole.
+        header: The headings of a CSV or TSV file that has no header row.
+        delimiter: One character, or `tab`. None is a tab in a `.tsv` file, and else a comma.
+        encoding: Of text files. None is UTF-8.
+        quoting: `csv` or `none`. None is `none` where tabs separate the cells, and else `csv`.
     """
     if (text_column is None) == (image_column is None):
         raise UserError("set one of dataset.text_column and dataset.image_column.")
@@ -58,133 +82,230 @@ def huggingface(
         raise UserError(
             "dataset.text_column needs dataset.tokenizer: a Hub name, a folder or bytes."
         )
-    require_at_least("dataset.max_length", max_length, 1)
+    if max_length is not None:
+        require_at_least("dataset.max_length", max_length, 1)
     keys = {"text_column": text_column, "image_column": image_column, "label_column": label_column}
-    source = Source(name, root, subset, splits, {k: v for k, v in keys.items() if v is not None})
+    columns = {k: v for k, v in (keys | {"group_column": group_column}).items() if v is not None}
+    options = TextOptions(header, delimiter, encoding, quoting=quoting)
+    source = Source(name, root, subset, splits, columns, split_column, options)
     rows, notes = source.open(split, streaming)
-    if rows is None:
+    if rows is None or (split == "test" and _has_no_labels(rows, label_column)):
         return None
     if image_column is not None and split == "train":
         notes.append(
             "Its images are uint8 RGB, which an augment such as imagenet or normalize scales."
         )
-    is_numbered = False
+    numbers = None
     if label_column is not None:
         names = getattr((rows.features or {}).get(label_column), "names", None)
-        is_numbered, classes = names is not None, classes or names
-        classes = classes or _sorted_labels(
+        classes = list(map(str, classes or names or ())) or _sorted_labels(
             rows if split == "train" else source.open("train", streaming)[0], label_column
         )
+        numbers = _class_numbers(classes, names)
     folder = None if root is None else Path(root).expanduser().absolute()
     folder = folder.parent if folder and folder.is_file() else folder
     reader = _Reader(
-        text_column, image_column, label_column, classes, is_numbered, tokenizer, max_length, folder
+        text=text_column,
+        image=image_column,
+        label=label_column,
+        classes=classes,
+        numbers=numbers or {},
+        tokenizer=tokenizer and load_tokenizer(tokenizer),
+        max_length=max_length,
+        folder=folder,
     )
-    return _Stream(rows, reader, notes) if streaming else _Table(rows, reader, notes)
+    if streaming:
+        return _Stream(rows, reader, notes, source.content_id(split))
+    table = _Table(rows, reader, notes, source.identity(split))
+    if group_column is not None and split == "train":
+        cells = enumerate(rows[group_column][:])
+        groups = [group_of_cell(cell, "" if cell else table.place(n)) for n, cell in cells]
+        table.groups = np.array(groups, np.uint64)
+    return table
 
 
 def pad(items: list[Any]) -> Any:
-    """Collates `items`. Texts are padded on the right, and get an `attention_mask`."""
-    if not (isinstance(items[0], dict) and "input_ids" in items[0]):
+    """Collates `items`. Texts are padded on the right, and get an `attention_mask`.
+
+    Whatever else has a value for each token is padded too: `labels` with -100, the rest with 0.
+    """
+    if not (isinstance(items[0], Mapping) and "input_ids" in items[0]):
         return default_collate(items)
-    tokens = [torch.as_tensor(item["input_ids"], dtype=torch.int64) for item in items]
-    rest = [{k: v for k, v in item.items() if k != "input_ids"} for item in items]
-    mask = pad_sequence([torch.ones_like(each) for each in tokens], True)
-    return {
-        "input_ids": pad_sequence(tokens, True),
-        "attention_mask": mask,
-        **default_collate(rest),
-    }
+    items = [{"attention_mask": [1] * len(item["input_ids"]), **item} for item in items]
+    batch = {}
+    for name in dict.fromkeys(["input_ids", *items[0]]):
+        values = [item[name] for item in items]
+        shapes = [np.shape(each)[:1] if not isinstance(each, str) else () for each in values]
+        is_per_token = shapes == [(len(item["input_ids"]),) for item in items]
+        if name in _PER_TOKEN and all(shapes):
+            sequences = [torch.as_tensor(each) for each in values]
+            is_whole = name == "input_ids" or not sequences[0].is_floating_point()
+            sequences = [each.long() if is_whole else each for each in sequences]
+            batch[name] = pad_sequence(sequences, True, IGNORED if name == "labels" else 0)
+        elif is_per_token and len(set(shapes)) > 1:
+            batch[name] = pad_sequence([torch.as_tensor(each) for each in values], True)
+        else:
+            batch[name] = default_collate(values)
+    return batch
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Reader:
     text: str | None
     image: str | None
     label: str | None
     classes: list[str] | None
-    is_numbered: bool  # the column holds the classes' numbers, and not their names
-    tokenizer: str | None
-    max_length: int
+    numbers: dict[Any, int]  # of the classes, by what the column holds
+    tokenizer: Any
+    max_length: int | None
     folder: Path | None
 
-    def item(self, row: dict[str, Any]) -> Any:
-        label = {} if self.label is None else {"label": self.number(row[self.label])}
+    def item(self, row: dict[str, Any], number: int | None = None) -> Any:
+        place = place_of(row, number)
+        label = {} if self.label is None else {"label": self.number(row[self.label], place)}
         if self.image is not None:
-            return self._image(row[self.image]), label.get("label", IGNORED)
-        return {"input_ids": self.tokens([row[str(self.text)]])[0], **label}
+            return self._image(row[self.image], place), label.get("label", IGNORED)
+        return {"input_ids": self.tokens([row[str(self.text)]], lambda _: place)[0], **label}
 
-    def tokens(self, texts: list[Any]) -> list[list[int]]:
-        for text in texts:
+    @property
+    def longest(self) -> float:
+        """The most tokens that the tokenizer's model takes."""
+        return getattr(self.tokenizer, "model_max_length", math.inf)
+
+    def tokens(self, texts: list[Any], place: Callable[[int], str]) -> list[list[int]]:
+        for number, text in enumerate(texts):
             if not (isinstance(text, str) and text.strip()):
                 raise UserError(
-                    f"dataset.text_column={self.text} holds {text!r} in a row, and needs a text in "
-                    "each.\nRemove such rows."
+                    f"{place(number)} has {text!r} in dataset.text_column={self.text}, and needs "
+                    "a text. Give it one, or remove the row."
                 )
-        found = load_tokenizer(self.tokenizer)(texts, truncation=True, max_length=self.max_length)
-        return [each[: self.max_length] for each in found["input_ids"]]
+        if self.max_length is not None:
+            found = encode(self.tokenizer, texts, truncation=True, max_length=self.max_length)
+            return [each[: self.max_length] for each in found]
+        found = encode(self.tokenizer, texts)
+        for number, each in enumerate(found):
+            if len(each) > self.longest:
+                raise UserError(
+                    f"{place(number)} has a text of {len(each):,} tokens, and the model takes "
+                    f"{self.longest:,}.\nTo cut such texts, set dataset.max_length={self.longest}"
+                )
+        return found
 
-    def number(self, label: Any) -> int:
-        if self.is_numbered:  # the Hub marks a hidden label with -1
-            return IGNORED if label is None or label < 0 else label
-        if (found := self._numbers.get(str(label))) is None:
+    def number(self, label: Any, place: str) -> int:
+        if (found := self.numbers.get(label, self.numbers.get(str(label)))) is None:
             raise UserError(
-                f"dataset.label_column={self.label} holds {label!r}, which is not a class of the "
-                f"training set.\n{nearest(str(label), self._numbers)}"
+                f"{place} has {label!r} in dataset.label_column={self.label}, which is not a "
+                f"class of the training set.\n{nearest(str(label), self.classes or ())}"
             )
         return found
 
-    @cached_property
-    def _numbers(self) -> dict[str, int]:
-        return {name: number for number, name in enumerate(self.classes or ())}
-
-    def _image(self, value: Any) -> torch.Tensor:
+    def path_of(self, value: Any) -> Path | None:
         value = value.get("bytes") or value["path"] if isinstance(value, dict) else value
-        if isinstance(value, str):
-            path = Path(self.folder or "", value)
+        return Path(self.folder or "", value) if isinstance(value, str) and value else None
+
+    def stored(self, value: Any, place: str) -> Any:
+        """An image's bytes, unless the dataset has decoded it."""
+        if (path := self.path_of(value)) is not None:
             try:
-                value = path.read_bytes()
+                return path.read_bytes()
             except OSError as error:
                 raise unreadable(str(path), error.strerror) from error
-        if value is None:
-            raise UserError(
-                f"dataset.image_column={self.image} is empty in a row. Remove such rows."
-            )
-        image = decode(value, "its image") if isinstance(value, bytes) else as_shown(value)
-        return image_tensor(image)
+        if not (value := value["bytes"] if isinstance(value, dict) else value):
+            raise UserError(f"{place} has nothing in dataset.image_column={self.image}.")
+        return value
+
+    def _image(self, value: Any, place: str) -> torch.Tensor:
+        value, name = self.stored(value, place), f"the image of {place}"
+        return image_tensor(
+            decode(value, name) if isinstance(value, bytes) else as_shown(value, name)
+        )
 
 
 class _Table:
-    def __init__(self, rows: Any, reader: _Reader, notes: list[str]) -> None:
+    groups: Keys | None = None
+
+    def __init__(self, rows: Any, reader: _Reader, notes: list[str], identity: str | None) -> None:
+        import datasets
+
+        if reader.image is not None and isinstance(rows.features[reader.image], datasets.Image):
+            rows = rows.cast_column(reader.image, datasets.Image(decode=False))
         self.rows, self.reader, self.plan_notes, self.classes = rows, reader, notes, reader.classes
+        self._identity = identity
         self.targets = None
         if reader.label is not None:
-            self.targets = np.array([reader.number(each) for each in rows[reader.label][:]])
-        if reader.text is not None:
-            sample = rows.select(range(0, len(rows), len(rows) // 2048 + 1))[reader.text][:]
-            self.content_id = digest([sample, identity_of(load_tokenizer(reader.tokenizer))])
-            cut = (
-                sum(len(each) == reader.max_length for each in reader.tokens(sample))
-                if sample
-                else 0
+            labels = enumerate(rows[reader.label][:])
+            known = reader.numbers
+            self.targets = np.array(
+                [known[x] if x in known else reader.number(x, self.place(n)) for n, x in labels]
             )
-            if cut:
-                notes.append(
-                    f"About {cut / len(sample):.1%} of those texts are cut at dataset.max_length."
-                )
+        if reader.text is not None:
+            self._check_lengths(reader.text)
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, record: int) -> Any:
-        return self.reader.item(self.rows[int(record)])
+        return self.reader.item(self.rows[int(record)], int(record))
+
+    def place(self, record: int) -> str:
+        has_places = PLACE in self.rows.column_names
+        return self.rows[PLACE][record] if has_places else f"row {record}"
 
     @cached_property
     def lengths(self) -> np.ndarray | None:
-        if (column := self.reader.text) is None:
+        if self.reader.text is None:
             return None
-        blocks = (self.reader.tokens(block[column]) for block in self.rows.iter(1024))
-        return np.array([len(each) for block in blocks for each in block])
+        return np.array([len(each) for each in self._tokens(range(len(self)))])
+
+    @cached_property
+    def content_keys(self) -> Keys:
+        """A hash of each record's text or image."""
+        reader = self.reader
+        paths: list[str] = []
+
+        def content(number: int, value: Any) -> str | bytes:
+            if reader.image is None:
+                return str(value)
+            paths.extend(map(str, filter(None, [reader.path_of(value)])))
+            with suppress(UserError):  # training names such a record if it reaches it
+                return reader.stored(value, "")
+            return str(number)
+
+        def build() -> tuple[Index, list[str]]:
+            column = reader.image or reader.text
+            blocks = self.rows.select_columns(column).iter(1024)
+            values = (value for block in blocks for value in block[column])
+            return {"keys": keys_of(itertools.starmap(content, enumerate(values)))}, paths
+
+        return (build()[0] if self._identity is None else cached("rows", self._identity, build))[
+            "keys"
+        ]
+
+    def _tokens(self, records: Sequence[int]) -> Iterator[list[int]]:
+        for start in range(0, len(records), 1024):
+            block = list(records[start : start + 1024])
+            texts = self.rows[block][self.reader.text]
+            yield from self.reader.tokens(texts, lambda n, block=block: self.place(block[n]))  # type: ignore[misc]
+
+    def _check_lengths(self, column: str) -> None:
+        reader, sampled = self.reader, range(0, len(self), len(self) // 2048 + 1)
+        sample = self.rows.select(sampled)[column][:]
+        self.content_id = digest([sample, identity_of(reader.tokenizer)])
+        # A token has at least one byte, so only long texts can be too long.
+        limit = reader.longest - _MOST_SPECIAL_TOKENS if reader.max_length is None else math.inf
+        texts = (
+            text for block in self.rows.select_columns(column).iter(4096) for text in block[column]
+        )
+        suspects = [n for n, text in enumerate(texts) if not _is_text_within(text, limit)]
+        for _ in self._tokens(suspects):
+            pass
+        if reader.max_length is not None and sample:
+            cut = sum(len(each) == reader.max_length for each in self._tokens(sampled))
+            if cut:
+                share = f"{cut / len(sample):.1%}"
+                self.plan_notes.append(
+                    f"About {share} of those texts are cut at dataset.max_length."
+                )
 
 
 @dataclass(eq=False)
@@ -192,6 +313,7 @@ class _Stream(IterableDataset[Any]):
     rows: Any
     reader: _Reader
     plan_notes: list[str]
+    content_id: str | None
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.reader.item, self.rows)
@@ -214,17 +336,52 @@ class _Stream(IterableDataset[Any]):
         self.rows.load_state_dict(state)
 
 
+def _is_text_within(text: Any, most_bytes: float) -> bool:
+    return isinstance(text, str) and bool(text.strip()) and len(text.encode()) <= most_bytes
+
+
+def _has_no_labels(rows: Any, column: str | None) -> bool:
+    """The Hub marks a hidden label with -1."""
+    if column is None or isinstance(rows, IterableDataset):
+        return False
+    return set(rows[column][:]) <= {None, "", -1, "-1"}
+
+
+def _class_numbers(classes: list[str], own: list[str] | None) -> dict[Any, int]:
+    """`own` has the names of a `ClassLabel` column, which holds their numbers."""
+    by_name = {name: number for number, name in enumerate(classes)}
+    if own is None:
+        return by_name
+    if not by_name.keys() >= set(own):
+        refuse(
+            "classes",
+            f"dataset.classes is {listed(classes, 6)}, but the column's classes are "
+            f"{listed(own, 6)}.\nIt can only put them in another order, as in "
+            f"{setting('dataset.classes', own[::-1][:12])}",
+        )
+        by_name = {name: number for number, name in enumerate(own)}
+    return {None: IGNORED, -1: IGNORED} | {n: by_name[name] for n, name in enumerate(own)}
+
+
 def _sorted_labels(rows: Any, column: str) -> list[str]:
     if isinstance(rows, IterableDataset):
         raise UserError(
             f"a stream's {column} column does not list its classes.\n"
             "Name them, as in 'dataset.classes=[negative,positive]'"
         )
-    if (values := set(rows.unique(column))) & {None, ""}:
-        raise UserError(f"dataset.label_column={column} is empty in some rows. Remove those.")
-    if any(isinstance(each, float) for each in values):
-        raise UserError(f"dataset.label_column={column} holds fractions, and must hold classes.")
+    values = set(labels := rows[column][:])
+    if values & {None, ""}:
+        first = next(number for number, label in enumerate(labels) if label in (None, ""))
+        raise UserError(
+            f"{place_of(rows[first], first)} has nothing in dataset.label_column={column}. "
+            "Give it a label."
+        )
     names = sorted(map(str, values))
+    if any(isinstance(each, float) for each in values) or look_continuous(names, len(labels)):
+        raise UserError(
+            f"dataset.label_column={column} holds fractions or amounts, such as {names[0]}, and "
+            "must hold classes.\nIf those are the classes, list them in dataset.classes."
+        )
     spellings: dict[str, str] = {}
     for name in names:
         plain = unicodedata.normalize("NFKC", name).casefold().strip().rstrip(".")

@@ -2,7 +2,8 @@
 
 A cache is a folder. It is built in pieces, which an interruption keeps. `tokens.npy` has every
 document's tokens in a row, each ending with the end-of-text token. `ends.npy` has where each
-document ends, `prompts.npy` the length of its prompt, and `cache.json`, written last, the format.
+document ends, `prompts.npy` the length of its prompt, `groups.npy` a hash of its group if there are
+groups, and `cache.json`, written last, the format.
 A copy of the folder can be a dataset's root, on a disk or in an object store.
 """
 
@@ -20,16 +21,18 @@ from tqdm import tqdm
 
 from evenstep.errors import UserError
 from evenstep.sources.index import cache_path
+from evenstep.sources.record_keys import group_of_cell
 from evenstep.sources.remote import Piece, RemoteReader
-from evenstep.sources.text.tokenizer import identity_of
+from evenstep.sources.text.hub import PLACE
+from evenstep.sources.text.tokenizer import encode, identity_of
 from evenstep.storage import read_json, replacing, write_json
 from evenstep.stores.url import is_url
 
 FORMAT = 1
 PIECE = 2000  # documents
 
-# The prompts, or None, and the texts of a range of documents.
-Read = Callable[[range], tuple[list[Any] | None, list[Any]]]
+# The cells of a range of documents, by the config keys of their columns.
+Read = Callable[[range], dict[str, list[Any]]]
 
 
 @dataclass(frozen=True)
@@ -99,7 +102,7 @@ def _build(folder: Path, tokenizer: Any, count: int, read: Read) -> None:
         for path, span in pieces.items():
             if not path.exists():
                 with replacing(path) as file:
-                    np.savez(file, **_tokenized(tokenizer, *read(span), span, dtype))
+                    np.savez(file, **_tokenized(tokenizer, read(span), span, dtype))
             bar.update(len(span))
 
     def joined(name: str) -> np.ndarray:
@@ -117,6 +120,10 @@ def _build(folder: Path, tokenizer: Any, count: int, read: Read) -> None:
         digest.update(array.tobytes())
         with replacing(folder / f"{name}.npy") as file:
             np.save(file, array)
+    if len(groups := joined("groups")):
+        digest.update(groups.tobytes())
+        with replacing(folder / "groups.npy") as file:
+            np.save(file, groups.view(np.uint64))
     facts = {"documents": len(ends), "empty": count - len(ends), "hash": digest.hexdigest()[:16]}
     facts["tokenizer"] = identity_of(tokenizer)
     write_json(folder / "cache.json", {"format": FORMAT, **facts})
@@ -130,22 +137,25 @@ def _part(path: Path, name: str) -> np.ndarray:
 
 
 def _tokenized(
-    tokenizer: Any, prompts: list[Any] | None, texts: list[Any], span: range, dtype: Any
+    tokenizer: Any, cells: dict[str, list[Any]], span: range, dtype: Any
 ) -> dict[str, Any]:
     """A fast tokenizer shares a list of texts out over the cores. Empty documents are left out."""
-    for key, column in {"text_column": texts, "prompt_column": prompts or []}.items():
-        for number, text in zip(span, column, strict=False):
+    texts, prompts = cells["text_column"], cells.get("prompt_column")
+    places = cells.get(PLACE) or [f"row {number}" for number in span]
+    for key in ("text_column", "prompt_column"):
+        for place, text in zip(places, cells.get(key, ()), strict=False):
             if not isinstance(text, str | None):
                 raise UserError(
-                    f"dataset.{key} holds a {type(text).__name__} in row {number}, not text."
+                    f"{place} has a {type(text).__name__} in dataset.{key}, where text is due."
                 )
     kept = [n for n, text in enumerate(texts) if text and text.strip()]
+    own_groups = cells.get("group_column")
+    groups = [group_of_cell(own_groups[n], places[n]) for n in kept] if own_groups else []
 
     def encoded(column: list[Any] | None, starts: bool) -> list[list[int]]:
         if column is None or not kept:
             return [[] for _ in kept]
-        own = [column[n] or "" for n in kept]
-        return tokenizer(own, add_special_tokens=starts, verbose=False)["input_ids"]
+        return encode(tokenizer, [column[n] or "" for n in kept], starts)
 
     def without_end(tokens: list[int]) -> list[int]:  # some tokenizers add it themselves
         return tokens[:-1] if tokens[-1:] == [tokenizer.eos_token_id] else tokens
@@ -157,4 +167,5 @@ def _tokenized(
         "tokens": np.fromiter(itertools.chain.from_iterable(documents), dtype),
         "lengths": np.array(list(map(len, documents)), np.int64),
         "prompts": np.array(list(map(len, heads)), np.int64),
+        "groups": np.array(groups, np.uint64).view(np.int64),
     }

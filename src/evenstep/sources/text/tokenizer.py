@@ -3,9 +3,12 @@
 import hashlib
 import json
 from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from evenstep.errors import UserError, missing_extra
+from evenstep.sources.hub_commits import hub_commit
 
 BYTES = "bytes"
 
@@ -25,27 +28,46 @@ class _Bytes:
         return bytes(token for token in tokens if token < 256).decode(errors="replace")
 
 
-@cache
 def load_tokenizer(name: str) -> Any:
     """The tokenizer.
 
     Args:
-        name: A Hub name or a folder, or `bytes`.
+        name: A Hub name, which may end in `@revision`; a folder; or `bytes`.
     """
     if name == BYTES:
         return _Bytes()
+    if find_spec("transformers") is None:
+        raise missing_extra(f"the tokenizer {name}", "huggingface")
     try:
-        from transformers import AutoTokenizer
-    except ImportError as error:
-        raise missing_extra(f"the tokenizer {name}", "huggingface") from error
-    try:
-        return AutoTokenizer.from_pretrained(name)
+        return _pretrained(*hub_commit(name), Path.cwd())
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise UserError(
             f"dataset.tokenizer={name} cannot be loaded: {cause}\n"
             "Name a Hub model, a folder, or bytes."
         ) from error
+
+
+@cache
+def _pretrained(name: str, revision: str | None, _relative_to: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(name, revision=revision)
+
+
+def encode(
+    tokenizer: Any, texts: list[str], starts: bool = True, **options: Any
+) -> list[list[int]]:
+    """A text that has its start token already, as from a chat template, gets no second one."""
+    found = tokenizer(texts, add_special_tokens=starts, verbose=False, **options)["input_ids"]
+    start = getattr(tokenizer, "bos_token", None) or getattr(tokenizer, "cls_token", None)
+    if not (starts and start):
+        return found
+    twice = [tokenizer.convert_tokens_to_ids(start)] * 2
+    return [
+        ids[1:] if ids[:2] == twice and text.lstrip().startswith(start) else ids
+        for text, ids in zip(texts, found, strict=True)
+    ]
 
 
 def identity_of(tokenizer: Any) -> str:

@@ -1,0 +1,164 @@
+"""64-bit keys that say which record is which, and which are copies of each other."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import ConcatDataset
+
+from evenstep.errors import UserError
+from evenstep.rng import Ints, Keys, derive
+from evenstep.sources.arrays import ArrayDataset
+from evenstep.sources.decoding import Unreadable
+from evenstep.sources.image_files import ImageFiles
+from evenstep.sources.index import Index, cached
+from evenstep.sources.kinds import unwrapped
+
+_ENDING_BYTES = 256
+_SAMPLED_VALUES = 256  # from the middle of an array's record
+_BLOCK_BYTES = 2**24
+
+
+class RecordKeys(NamedTuple):
+    names: Keys  # a record keeps its name when others are added or removed
+    contents: Keys  # equal for copies
+    marks: Keys  # by which a fork knows the records that its parent trained on
+    are_indices: bool = False  # if so, they mean nothing once the data has changed
+
+    @classmethod
+    def of_contents(cls, contents: Keys) -> "RecordKeys":
+        return cls(contents, contents, contents)
+
+    def at(self, records: Ints) -> "RecordKeys":
+        return RecordKeys(
+            self.names[records], self.contents[records], self.marks[records], self.are_indices
+        )
+
+
+def key_of(content: str | bytes) -> int:
+    data = content.encode(errors="surrogatepass") if isinstance(content, str) else content
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
+
+
+def keys_of(contents: Iterable[str | bytes]) -> Keys:
+    return np.fromiter(map(key_of, contents), np.uint64)
+
+
+def group_of_cell(cell: object, place: str) -> int:
+    if cell is None or not str(cell).strip():
+        raise UserError(f"{place} has nothing in dataset.group_column. Give it a group.")
+    return key_of(str(cell).strip())
+
+
+def groups_of(dataset: Any) -> Keys | None:
+    """From the dataset's `groups`. A part that has none has a group for each record."""
+    whole, subset = unwrapped(dataset)
+    if (groups := getattr(whole, "groups", None)) is not None:
+        keys = _group_keys(groups, whole)
+    elif isinstance(whole, ConcatDataset):
+        parts = list(map(groups_of, whole.datasets))
+        if all(each is None for each in parts):
+            return None
+        keys = derive(0, range(len(whole)))
+        for own, end in zip(parts, whole.cumulative_sizes, strict=True):
+            if own is not None:
+                keys[end - len(own) : end] = own
+    else:
+        return None
+    return keys if subset is None else keys[subset]
+
+
+def record_keys(dataset: Any, salt: int = 0) -> RecordKeys:
+    """A dataset of the user's own is not read: its records are known by their indices."""
+    whole, subset = unwrapped(dataset)
+    getter = getattr(type(whole), "__getitem__", None)
+    if getter is ConcatDataset.__getitem__:
+        parts = [record_keys(each, salt + n) for n, each in enumerate(whole.datasets)]
+        names, contents, marks = (np.concatenate([each[n] for each in parts]) for n in range(3))
+        keys = RecordKeys(names, contents, marks, any(each.are_indices for each in parts))
+    elif getter is ImageFiles.__getitem__:
+        keys = _of_files(whole)
+    elif getter is ArrayDataset.__getitem__:
+        keys = RecordKeys.of_contents(_of_array(whole.x))
+    elif (own := getattr(whole, "content_keys", None)) is not None:
+        keys = RecordKeys.of_contents(own)
+    else:
+        indices = derive(salt, range(len(whole)))
+        keys = RecordKeys(indices, indices, indices, are_indices=True)
+    return keys if subset is None else keys.at(subset)
+
+
+def _group_keys(groups: Any, dataset: Any) -> Keys:
+    values = np.asarray(groups)
+    if values.shape != (len(dataset),):
+        raise UserError(
+            f"{type(dataset).__name__} has {len(dataset):,} records, but its `groups` has the "
+            f"shape {values.shape}.\nGive it one value for each record, or another name."
+        )
+    if values.dtype == np.uint64:  # a reader has made keys of them already
+        return values
+    names, codes = np.unique(values.astype(str), return_inverse=True)
+    return keys_of(names.tolist())[codes]
+
+
+def _repeated(keys: np.ndarray) -> Ints:
+    _, codes, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    return np.flatnonzero(counts[codes] > 1)
+
+
+def _of_files(files: ImageFiles) -> RecordKeys:
+    """Only files of one size can be copies. Their ends are compared, and only then the rest."""
+    names = keys_of(os.fsencode(files.stored_name(record)) for record in range(len(files)))
+    marks = derive(names, files.sizes)
+
+    def read(get: Callable[[int], bytes], records: Ints) -> Keys:
+        def key(record: int) -> int:
+            with suppress(OSError, Unreadable):  # training names such a file if it reaches it
+                return key_of(get(record))
+            return int(marks[record])
+
+        with ThreadPoolExecutor(32) as pool:
+            blocks = np.array_split(records, len(records) // 64 + 1)
+            found = pool.map(lambda block: np.fromiter(map(key, block), np.uint64), blocks)
+            return np.concatenate(list(found))
+
+    def build() -> tuple[Index, Iterator[str]]:
+        contents = derive(1, range(len(files)))
+        alike = _repeated(files.sizes)
+        endings = read(lambda record: files.ending(record, _ENDING_BYTES), alike)
+        alike = alike[_repeated(derive(endings, files.sizes[alike]))]
+        contents[alike] = read(files.encoded, alike)
+        return {"contents": contents}, files.files()
+
+    contents = cached("copies", files.identity(), build)["contents"]
+    # Those that were never read have numbers, which must not match another part's.
+    is_alone = contents == derive(1, range(len(files)))
+    return RecordKeys(names, np.where(is_alone, marks, contents), marks)
+
+
+def _of_array(x: np.ndarray) -> Keys:
+    """A large record is read whole only if its middle is that of another."""
+    middle = x
+    while middle.ndim > 2 and middle[0].size > _SAMPLED_VALUES * 4:
+        middle = middle[:, middle.shape[1] // 2]
+    keys = _hashed_rows(middle, np.arange(len(x)))
+    if middle is not x:
+        alike = _repeated(keys)
+        keys[alike] = _hashed_rows(x, alike)
+    return keys
+
+
+def _hashed_rows(x: np.ndarray, records: Ints) -> Keys:
+    keys, size = np.empty(len(records), np.uint64), max(x[0].nbytes, 1)
+    words = -(-size // 8)
+    places, step = derive(0, range(words)), max(_BLOCK_BYTES // size, 1)
+    for start in range(0, len(records), step):
+        rows = np.ascontiguousarray(x[records[start : start + step]])
+        padded = np.zeros((len(rows), words * 8), np.uint8)
+        padded[:, : rows[0].nbytes] = rows.reshape(len(rows), -1).view(np.uint8)
+        keys[start : start + step] = derive(places, padded.view("<u8")).sum(1, np.uint64)
+    return keys
