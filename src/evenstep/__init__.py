@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from evenstep.experiment.notebook import build, load
     from evenstep.training.steps import Steps
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["Steps", "UserError", "build", "load"]
 
 # Imported on first use, since `--help` must not wait for torch.

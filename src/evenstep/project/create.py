@@ -15,6 +15,7 @@ from evenstep.project import base
 # pyproject.toml puts the same paths into the wheel, under evenstep/template.
 CARRIED = (
     *("Makefile", "pyproject.toml", "LICENSE", ".gitignore", ".pre-commit-config.yaml", ".github"),
+    "CHANGELOG.md",
     *("docs", "examples", "scripts", "tests/conftest.py", "tests/support", "tests/lab"),
 )
 _ENGINE = Path(evenstep.__file__).resolve().parent
