@@ -1,21 +1,21 @@
 import gc
 import os
+import tempfile
 
 import pytest
 
 # The tests run side by side, and their models are too small for threads to help.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Libraries read these when a test's module imports them, which is before any fixture runs.
+_HOME = tempfile.TemporaryDirectory()
+os.environ |= {"HF_HOME": _HOME.name, "HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 
 
 @pytest.fixture(autouse=True, scope="session")
 def _offline_with_a_cache_of_its_own(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
-    os.environ |= {"EVENSTEP_CACHE": str(home / "cache"), "HF_HOME": str(home / "hf")}
-    os.environ |= {
-        "HF_HUB_OFFLINE": "1",
-        "HF_DATASETS_OFFLINE": "1",
-        "NO_ALBUMENTATIONS_UPDATE": "1",
-    }
+    os.environ["EVENSTEP_CACHE"] = str(home / "cache")
     os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     os.environ |= {f"WANDB_{kind}_DIR": str(home / "wandb") for kind in ("CONFIG", "CACHE", "DATA")}
     for name in [*(each for each in os.environ if each.startswith("AWS_")), "HYDRA_FULL_ERROR"]:

@@ -246,7 +246,7 @@ def test_a_url_is_refused_as_a_runs_folder(refused):
         ("loader.prefetch=1000000000", "loader.prefetch=1000000000, but the limit"),
         ("loader.workers=1000000000", "loader.workers=1000000000, but the limit"),
         ("launch.nproc=100000 batch_size=100000", "launch.nproc=100000, but the limit"),
-        ("dataset.folds=37", "dataset.folds=37 is more than the 36 records"),
+        ("dataset.folds=37 dataset.val=null", "dataset.folds=37 is more than the 36 records"),
         ("lr.warmup=500%", "lr.warmup=500% is more than the whole run"),
         ("launch.stall_limit=5batches", "launch.stall_limit=5batches is not wall time"),
         ("-m seed=range(1000) batch_size=range(1,1001)", "seed, batch_size has 1,000,000 jobs"),

@@ -65,7 +65,7 @@ def test_an_old_config_keeps_its_meaning(cli, imported):
     [
         ("max_length: 70", 70, None),
         ("max_length: {records: 1001}", 101, None),
-        ("max_length: {epochs: 2}", 1000, 5000),
+        ("max_length: {epochs: 2}", 900, 4500),
         ("time_metric: batches, max_time: 937", 937, None),
     ],
 )

@@ -63,6 +63,9 @@ class Stream(torch.utils.data.IterableDataset):
     def __init__(self, size=32):
         self.size = size
 
+    def __len__(self):
+        return self.size
+
     def __iter__(self):
         return map(Blobs(self.size).__getitem__, range(self.size))
 
@@ -88,7 +91,7 @@ def test_a_mean_is_refused_before_training(refused, data, task, name):
 def test_a_mean_is_refused_for_a_model_that_comes_a_block_at_a_time(refused, cli):
     sharded = ("parallel=fsdp", "launch.nproc=2", "parallel.min_block_size=10")
     assert "mean" in refused("plan", *own(blocks, MeanLoss), *sharded)
-    assert "2 block(s)" in cli("plan", *own(blocks, Summed), *sharded).out
+    assert "blocks: 2 Sequential" in cli("plan", *own(blocks, Summed), *sharded).out
 
 
 def test_the_waiver_that_a_refusal_names_works_and_is_kept(refused, cli):

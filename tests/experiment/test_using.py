@@ -75,7 +75,7 @@ def test_onnx_gives_the_models_outputs(cli, photo_run):
 
 def test_a_run_on_arrays_takes_images_and_arrays(cli, refused):
     cli("train", *SHORT)
-    cli("eval", "run", "--predictions=expected.csv")
+    cli("eval", "run", "--predictions=expected.csv", "--split=test")
     images = fashion_sample("test").x[:9, 0]
     Path("new").mkdir()
     for number, image in enumerate(images):
@@ -124,13 +124,13 @@ def test_build_gives_a_configs_objects_and_batches():
     )
 
 
-def test_eval_and_fork_notice_a_held_out_split_that_was_drawn_anew(cli, refused):
+def test_a_fork_knows_the_photos_of_a_renamed_class_again(cli):
     class_folders("photos")
     cli("train", *PHOTOS, *SHORT, "dataset.val_fraction=0.3", "schedule.length=2batches")
-    cli("eval", "run")
+    cli("eval", "run", "--predictions=before.csv")
     Path("photos/cat").rename("photos/fox")
-    Path("photos/fox/0.jpg").unlink()
     said = cli("fork", "run", "schedule.length=3batches", "hydra.run.dir=fork").out
-    assert "may hold records that were trained on" in said and "cat now stands for dog" in said
-    Path("photos/fox").rename("photos/cat")
-    assert "may hold records that were trained on" in refused("eval", "run")
+    assert "cat now stands for dog" in said
+    cli("eval", "fork", "--predictions=after.csv")
+    before, after = ({row["file"] for row in table(f"{n}.csv")} for n in ("before", "after"))
+    assert after and {name.replace("/fox/", "/cat/") for name in after} <= before

@@ -4,8 +4,11 @@ It holds a run that was stopped at step 3 of 6, and the state of a `Steps` at st
 `expected.json` is what the unbroken ones went on to do. `sweep/` is a sweep over three seeds, of
 which one finished, one was stopped at step 25 of 40 and one never started; `sweep_weights.pt` has
 the weights that the unbroken sweep ended with. `conf/` is the release's own.
+
+`format_2/` has more runs that were stopped at step 4, their data, and the unbroken ones' numbers.
 """
 
+import csv
 import json
 import os
 import re
@@ -27,6 +30,8 @@ from support.runs import ROOT, checkpoint, column, contents, read_json, summary
 
 STORED = Path(__file__).parent / "format_1"
 EXPECTED = read_json(STORED / "expected.json")
+SECOND = STORED.with_name("format_2")
+ON_THE_TEST_SPLIT = "dataset.val=${dataset.test}"  # the changelog's key for what the release did
 
 
 @pytest.fixture(autouse=True)
@@ -90,7 +95,7 @@ def sweep():
             assert_ends_as_the_release_did(job)
 
     fixed = read_json(finished / "run.json")["overrides"][1:]
-    return ["train", "-m", "seed=0,1,2", *fixed, "hydra.sweep.dir=sweep"], check
+    return ["train", "-m", "seed=0,1,2", *fixed, "hydra.sweep.dir=sweep", ON_THE_TEST_SPLIT], check
 
 
 def test_a_stopped_run_resumes_to_the_weights_of_the_unbroken_one(cli):
@@ -104,6 +109,15 @@ def test_a_half_finished_sweep_trains_only_its_unfinished_jobs(cli, sweep):
     command, check = sweep
     cli(*command)
     check()
+
+
+def test_a_sweep_whose_command_now_means_another_split_keeps_its_old_jobs_apart(cli, sweep):
+    before = [contents(job) for job in sorted(Path("sweep").glob("seed-*"))]
+    cli(*sweep[0][:-1])
+    assert len(list(Path("sweep").glob("seed-*"))) == 5
+    assert all(path.read_bytes() == each for job in before for path, each in job.items())
+    rows = csv.DictReader(Path("sweep/summary.csv").read_text().splitlines())
+    assert sorted(row["runs"] for row in rows if row["metric"] == "val/accuracy") == ["1", "3"]
 
 
 @pytest.mark.slow
@@ -181,8 +195,36 @@ def test_an_older_run_takes_the_key_that_confirms_its_folders_as_classes(cli, re
 
 def test_a_run_with_checkpoints_of_format_2_ends_as_the_unbroken_one(cli):
     """It has two optimizers, an EMA, plateau's scores, and a layer that is still frozen."""
-    stored = STORED.with_name("format_2")
-    shutil.copytree(stored / "run", "second")
+    shutil.copytree(SECOND / "run", "second")
     assert "at step 5" in cli("resume", "second").out
     ours = {part: checkpoint("second")[part] for part in ("model", "ema")}
-    torch.testing.assert_close(ours, torch.load(stored / "weights.pt"), rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(ours, torch.load(SECOND / "weights.pt"), rtol=1e-3, atol=1e-4)
+
+
+@pytest.fixture
+def second_release():
+    shutil.copytree(SECOND, ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns("run"))
+
+
+@pytest.mark.parametrize("name", ["held_out", "table"])
+def test_a_run_keeps_the_split_the_reading_and_the_rates_that_it_had(cli, second_release, name):
+    """`held_out` ignored the data's own validation split.
+
+    `table` packs a CSV in cp1252 with semicolons and a split column, and decays under a ramp.
+    """
+    if name == "table":
+        pytest.importorskip("transformers")
+    assert "at step 4" in cli("resume", name).out
+    for metric, expected in read_json("expected.json")[name].items():
+        assert column(name, metric) == pytest.approx(expected, abs=1e-4)
+    cli("fork", name, "schedule.length=12batches")
+
+
+def test_a_run_that_trained_another_model_is_not_resumed_but_exports_and_forks(
+    cli, refused, second_release
+):
+    pytest.importorskip("transformers")
+    assert "ignored the model's sliding window" in refused("resume", "window")
+    cli("export", "window", "--format=huggingface", "--out=out")
+    cli("fork", "window", "hydra.run.dir=fork")
+    assert summary("fork")["step"] == 8

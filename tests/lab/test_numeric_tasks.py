@@ -68,7 +68,7 @@ def test_both_train_from_a_manifest_with_every_loader(cli, loader, task, kind, l
     [("regression", np.ones((8, 2)), 2), ("multi_label", np.eye(8, 5, dtype=np.uint8), 5)],
 )
 def test_arrays_give_the_model_an_output_for_each_column(cli, task, y, outputs):
-    np.savez("a.npz", x=np.zeros((8, 8, 8, 3), np.uint8), y=y)
+    np.savez("a.npz", x=np.random.default_rng(0).integers(0, 256, (8, 8, 8, 3), np.uint8), y=y)
     data = ("dataset=arrays", "dataset.root=a.npz", "dataset.val_fraction=0.25")
     cli("train", *RUN, *data, f"task={task}")
     SmallCNN(outputs).load_state_dict(weights("run", "best"))

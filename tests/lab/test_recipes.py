@@ -195,7 +195,7 @@ def test_boxes_move_with_their_images():
     built = evenstep.build(*short("detection", "sampler=sequential", "batch_size=16"))
     flipped = 0
     for record, (image, target) in enumerate(zip(*built.batch(1), strict=True)):
-        original, owners, _ = Scenes("train", 16).compose(record)
+        original, owners, _ = Scenes("fit", 16).compose(record)
         if not torch.equal((255 * (image * 0.25 + 0.2)).round().byte(), original):
             owners, flipped = owners.flip(1), flipped + 1
         for number, box in enumerate(target["boxes"].tolist(), 1):

@@ -114,7 +114,7 @@ def test_images_grow_by_the_steps_first_position(loader):
 
 
 @pytest.mark.parametrize("loader", [Threads, in_workers, cached, DALI])
-def test_odd_images_come_out_as_a_viewer_shows_them(loader):
+def test_odd_images_come_out_as_a_viewer_shows_them(loader, monkeypatch):
     colour = photo(0, (32, 32))
     grey, exif = colour.convert("L"), Image.Exif()
     exif[0x0112] = 6
@@ -140,6 +140,9 @@ def test_odd_images_come_out_as_a_viewer_shows_them(loader):
         put(f"odd/a/{name}", content)
     whole = ResizedCrop(32, scale=(1, 1), ratio=(1, 1), flip=False, **RAW)
     options = {"sampler": Sequential(8), "batch_size": 8, "length": "1epoch"}
+    with pytest.raises(UserError, match=r"deep\.png has more than 8 bits"):
+        load(image_folder("odd"), whole, loader, **options)
+    monkeypatch.setenv("EVENSTEP_ACCEPT", "bit_depth")
     images, _ = load(image_folder("odd"), whole, loader, **options)
     for image, (name, (_, shown)) in zip(images, files.items(), strict=True):
         difference = image.permute(1, 2, 0).numpy() - np.asarray(shown.convert("RGB"))

@@ -187,11 +187,10 @@ class Unseeded(torch.utils.data.IterableDataset):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("data", [Blobs, Clocked, Counted, Unseeded])
-def test_what_cannot_be_repeated_is_said_before_training(cli, data, workers):
+def test_what_cannot_be_repeated_is_refused_before_training(cli, data, workers):
     by_batches = ("schedule=by_batches", "schedule.length=2batches", f"loader.workers={workers}")
-    assert ("cannot be repeated" in cli("plan", *own(data=data), *by_batches).out) == (
-        data is not Blobs
-    )
+    said = cli("plan", *own(data=data), *by_batches, status=int(data is not Blobs)).err
+    assert ("could not be repeated" in said) == (data is not Blobs)
 
 
 # Batches and files
@@ -244,9 +243,7 @@ class Packed(Blobs):
         return super().__getitem__(record)
 
 
-def test_a_file_handle_that_workers_share_gets_a_hint(cli, refused):
-    assert "open file" not in cli("plan", *own(data=Packed)).out
-    assert "open file (file." in cli("plan", *own(data=Packed), "loader.workers=1").out
+def test_a_file_handle_that_workers_share_gets_a_hint(cli):
     message = cli("train", *own(data=Packed), "loader.workers=1", "hydra.run.dir=run", status=1).err
     assert "Bad CRC-32" in message and "loader.workers=0" in message
 

@@ -19,7 +19,7 @@ from evenstep.samplers import (
     Weighted,
 )
 from evenstep.samplers.mixture import MixtureStage
-from evenstep.sources.holdout import Holdout
+from evenstep.sources.holdout import Holdout, carve
 from evenstep.sources.iterables import ShardGroups
 from evenstep.sources.lanes import START, LaneReader
 
@@ -81,7 +81,9 @@ def test_an_iterable_is_shuffled_as_it_always_has_been():
 
 
 def test_the_validation_split_is_what_it_always_has_been():
-    assert Holdout(val_fraction=0.25).carve(range(20))[1].tolist() == [11, 13, 14, 15, 17]
+    by_index = carve(range(20), Holdout(val_fraction=0.25, split_by="index"))
+    assert list(by_index.val) == [11, 13, 14, 15, 17]
+    assert list(carve(range(20), Holdout(val_fraction=0.25)).val) == [3, 5, 10, 14, 16]
 
 
 class Numbered:

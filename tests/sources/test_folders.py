@@ -51,10 +51,14 @@ def test_classes_that_only_resemble_splits_or_have_subfolders_are_read():
     assert "only one class" in notes(image_folder(str(class_folders("c", 1, ("cat",)))))
 
 
-def test_the_plan_names_what_is_left_out():
+def test_what_would_be_left_out_is_refused_or_named(monkeypatch):
     for name in ("train", "valid", "extra"):
         class_folders(f"data/{name}", 1)
     put("data/test/0.jpg", JPEG), put("data/train/cat/a.dcm", ""), put("data/train/fox/a.dcm", "")
+    keys = advice(image_folder, "data")[0]
+    with pytest.raises(UserError, match=r"\.dcm"):
+        image_folder("data", **keys)
+    monkeypatch.setenv("EVENSTEP_ACCEPT", "files")
     said = notes(image_folder("data"))
     assert "val is valid/" in said and "left out: extra/, test/ (no class folders)" in said
     assert "2 .dcm" in said and "having no images: fox" in said

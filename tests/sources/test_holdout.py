@@ -120,7 +120,11 @@ def test_only_files_of_one_size_and_ending_are_read_whole():
 def test_copies_in_shards_and_across_parts_stay_together():
     images = [encoded(photo(number)) for number in range(12)]
     for name in "ab":
-        members = [m for n, i in enumerate(images) for m in [(f"{n}.jpg", i), (f"{n}.cls", b"0")]]
+        members = [
+            m
+            for n, i in enumerate(images)
+            for m in [(f"{name}{n}.jpg", i), (f"{name}{n}.cls", b"0")]
+        ]
         tar(f"shards/{name}.tar", members)
     dataset = tar_shards("shards")
     assert len({dataset.encoded(each) for each in held(dataset, val_fraction=0.25)}) == 3

@@ -78,7 +78,6 @@ def test_a_competitions_folder_is_read_by_following_the_advice():
     put("data/train.csv", "id,label\n1,frog\n"), put("data/test.csv", "id\n1\n")
     put("data/train/1.png", JPEG), put("data/test/1.png", b"")
     keys = advice(manifest, "data")[-1]
-    keys |= advice(manifest, "data", **keys, skip_unreadable=True)[0]
     assert manifest("data", **keys).encoded(0) == JPEG and manifest("data", "test", **keys) is None
 
 
@@ -93,11 +92,17 @@ def test_each_split_may_have_its_own_images():
         ]
 
 
-def test_the_plan_names_tables_left_out_and_images_listed_twice():
-    put("train.csv", "1.png,frog\n1.png,frog\n"), put("val.csv", "1.png,frog"), put("eval.csv", "")
-    assert "train is train.csv, val is val.csv. Left out: eval.csv" in notes(manifest("."))
-    assert "1 row(s) of train repeat an image" in notes(manifest("."))
-    assert "1 image(s) of val are in train too" in notes(manifest(".", "val"))
+def test_a_table_left_out_and_an_image_in_two_splits_are_refused():
+    (
+        put("train.csv", "1.png,frog\n1.png,frog\n"),
+        put("val.csv", "2 b.png,frog"),
+        put("eval.csv", ""),
+    )
+    keys = advice(manifest, ".")[0]
+    assert "1 row(s) of train repeat an image" in notes(manifest(".", **keys))
+    put("val.csv", "1.png,frog")
+    with pytest.raises(UserError, match="under both train and val"):
+        manifest(".", **keys)
 
 
 def test_a_split_column_of_another_name_is_not_trained_on_in_silence():
@@ -108,32 +113,28 @@ def test_a_split_column_of_another_name_is_not_trained_on_in_silence():
 
 
 @pytest.mark.parametrize(("encoding", "label"), [("cp1251", "кошка"), ("gbk", "小狗")])
-def test_the_plan_names_an_encoding_and_a_key_sets_it(encoding, label):
+def test_another_encoding_than_utf_8_needs_its_key(encoding, label):
     put("a.csv", f"path,label\n1.png,{label}\n".encode(encoding))
-    assert "read as Windows-1252" in notes(manifest("a.csv"))
-    assert "dataset.encoding" in notes(manifest("a.csv"))
-    dataset = manifest("a.csv", encoding=encoding)
-    assert dataset.classes == [label] and dataset.plan_notes == [f"a.csv is read as {encoding}."]
+    assert "encoding" in advice(manifest, "a.csv")[0]
+    assert manifest("a.csv", encoding=encoding).classes == [label]
     for wrong in ("utf-8", "klingon"):
-        with pytest.raises(UserError, match=f"dataset.encoding={wrong}"):
+        with pytest.raises(UserError, match=wrong):
             manifest("a.csv", encoding=wrong)
 
 
-def test_bytes_that_fit_no_usual_encoding_are_refused_with_the_key():
-    put("a.csv", "path,label\n1.png,犬、猫\n".encode("shift_jis"))
-    assert manifest("a.csv", **advice(manifest, "a.csv")[0]).classes == ["犬、猫"]
-
-
-def test_weight_tables_say_their_encoding_and_how_they_are_matched():
+def test_weight_tables_take_an_encoding_and_are_never_matched_by_a_guess():
     dataset = image_folder(str(class_folders("data", 1, ("кит", "ёж"))))
     put("w.csv", "label,weight\nкит,0\n".encode("cp1251"))
     sampler = weighted(dataset, 0, class_weights="w.csv", encoding="cp1251")
-    assert set(sampler.records_at(np.arange(20))) == {1} and "cp1251" in sampler.notes()[0]
-    for heading, record in (("name", 1), ("path", 0), ("File name", 0)):
+    assert set(sampler.records_at(np.arange(20))) == {1}
+    for heading in ("path", "File name"):
         put("w.csv", f"{heading},weight\nёж/0.jpg,0\nкит/0.jpg,1\n".encode("utf-16"))
-        sampler = weighted(dataset, 0, "w.csv")
-        assert set(sampler.records_at(np.arange(20))) == {record} and "UTF-16" in sampler.notes()[0]
-        assert ("taken in order" in sampler.notes()[-1]) == (heading == "name")
+        assert set(weighted(dataset, 0, "w.csv", encoding="utf-16").records_at(np.arange(20))) == {
+            0
+        }
+    put("w.csv", "name,weight\nёж/0.jpg,0\nкит/0.jpg,1\n")
+    with pytest.raises(UserError, match="taken in order"):
+        weighted(dataset, 0, "w.csv")
 
 
 @pytest.mark.parametrize("values", [np.arange(12) / 4 - 1, np.arange(101) * 997])

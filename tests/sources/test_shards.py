@@ -31,8 +31,9 @@ def test_a_name_that_comes_again_starts_a_new_record(keys):
     members = [(f"{k}.jpg", x, f"{k}.cls", y.encode()) for k, x, y in records]
     tar("a/0.tar", [pair for each in members for pair in (each[:2], each[2:])])
     tar("scattered/0.tar", [each[:2] for each in members] + [each[2:] for each in members])
-    for root in ("a", "scattered"):
-        assert sorted(contents(tar_shards(root))) == [(x, y) for _, x, y in records]
+    assert sorted(contents(tar_shards("a"))) == [(x, y) for _, x, y in records]
+    with pytest.raises(UserError, match="which label is whose"):
+        tar_shards("scattered")
 
 
 def test_repeated_keys_read_as_in_webdataset():
@@ -62,8 +63,8 @@ def test_a_held_out_shard_is_not_trained_on(name):
     assert (len(tar_shards("data")), len(tar_shards("data", "val"))) == (6, 3)
     assert f"val is {name}.tar" in notes(tar_shards("data"))
     shard("data/val-0.tar", count=2)
-    assert (len(tar_shards("data")), len(tar_shards("data", "val"))) == (6, 2)
-    assert f"left out: {name}.tar" in notes(tar_shards("data"))
+    keys = advice(tar_shards, "data")[0]
+    assert (len(tar_shards("data", **keys)), len(tar_shards("data", "val", **keys))) == (6, 2)
 
 
 def test_a_word_in_every_name_gives_no_split_and_a_doubtful_name_is_refused():

@@ -49,7 +49,7 @@ def test_a_document_longer_than_a_row_is_refused_cut_or_left_out():
             for row in map(rows.__getitem__, range(len(rows)))
         ]
 
-    with pytest.raises(UserError, match=r"(?s)1 document.*has 13 tokens.*too_long"):
+    with pytest.raises(UserError, match=r"(?s)1 document.*context=13.*too_long"):
         packed("refuse")
     assert b"a longer" in packed("truncate") and b"lo" not in b"".join(packed("skip"))
 
@@ -78,8 +78,11 @@ def test_the_cache_survives_an_interruption_and_follows_the_files_and_the_tokeni
     )
 
     before = tokens(word_tokenizer("words", ["one", "six"]), 2, root=root).tokens.tolist()
-    load_tokenizer.cache_clear()
-    assert tokens(word_tokenizer("words", ["six", "one"]), 2, root=root).tokens.tolist() != before
+    Path("elsewhere").mkdir(), monkeypatch.chdir("elsewhere")  # where it is loaded anew
+    root = f"../{root}"
+    assert (
+        tokens(word_tokenizer("../words", ["six", "one"]), 2, root=root).tokens.tolist() != before
+    )
 
 
 @pytest.mark.parametrize(
@@ -96,7 +99,7 @@ def test_a_missing_empty_or_wrong_column_is_named(options, said):
         tokens("bytes", 2, root=root, **options)
 
 
-@pytest.mark.parametrize("other", ["Good", " good ", "good."])
+@pytest.mark.parametrize("other", ["Good", "good."])
 def test_two_spellings_of_a_label_are_two_classes_only_if_listed(other):
     root = jsonl("texts.jsonl", text=["a", "b"], label=["good", other])
     keys = {"root": root, "text_column": "text", "label_column": "label", "tokenizer": "bytes"}
@@ -119,7 +122,7 @@ def test_files_are_told_apart_by_their_names():
 @pytest.mark.parametrize("kind", ["csv", "jsonl", "parquet"])
 def test_every_format_gives_the_same_items(kind):
     columns = {"text": ["NA", "é, b", "007"], "label": ["10", "9", "10"]}
-    put("data.csv", '\ufefftext;label\r\nNA;10\r\n"é, b";9\r\n007;10\r\n')
+    put("data.csv", '\ufefftext,label\r\nNA,10\r\n"é, b",9\r\n007,10\r\n')
     jsonl("data.jsonl", **columns), datasets.Dataset.from_dict(columns).to_parquet("data.parquet")
     options = {
         "root": f"data.{kind}",

@@ -82,7 +82,7 @@ def test_a_plainly_quoted_tsv_is_refused_until_a_key_says_which(quoting):
 
 
 def test_header_delimiter_and_encoding_are_stated():
-    put("a.csv", "да;хороший, очень\nнет;плохой\n".encode("cp1251"))
+    put("a.csv", "\n".join(["да;хороший, очень", "нет;плохой"]).encode("cp1251"))
     keys = {}
     for key, value in {"encoding": "cp1251", "delimiter": ";", "header": ["label", "text"]}.items():
         with pytest.raises(UserError, match=f"dataset.{key}"):

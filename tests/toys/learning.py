@@ -33,9 +33,14 @@ class Watched(Classification):
     TOY_TROUBLE is `what call rank`: at this rank's so-manieth micro-batch, once, that happens.
     """
 
+    has_started = False
+
     def __init__(self, seen=None, pause=0.0):
         super().__init__()
         self.seen, self.pause, self.calls = seen, pause, 0
+
+    def on_start(self, context):
+        self.has_started = True
 
     def loss(self, model, batch):
         if not torch.is_grad_enabled():  # a trial before training
@@ -56,7 +61,7 @@ class Watched(Classification):
         return super().loss(model, batch)
 
     def evaluate(self, model, batch):
-        if os.environ.get("TOY_TROUBLE") == f"validation {self.calls}":
+        if self.has_started and os.environ.get("TOY_TROUBLE") == f"validation {self.calls}":
             os.kill(os.getpid(), signal.SIGTERM)
             time.sleep(0.6)
         return super().evaluate(model, batch)

@@ -87,8 +87,8 @@ class Wrapped(Mean):
         return from_mean(*super().loss(model, batch))
 
 
-def test_a_mean_gets_a_warning_and_from_mean_mends_it(cli):
-    assert "looks like a mean" in cli("plan", *own(task=Mean)).out
+def test_a_mean_is_refused_and_from_mean_mends_it(cli, refused):
+    assert "from_mean" in refused("plan", *own(task=Mean))
     assert "Warning" not in cli("train", *own(task=Wrapped), "micro_batch_size=3", RUN).out
     optimizer = sgd((model := fresh(mlp)).parameters())
     for batch in batches(Blobs()):
@@ -253,7 +253,11 @@ class Diary:
 
 
 def test_hooks_run_in_order_and_their_state_draws_and_logs_survive_a_resume(cli):
-    overrides = (*own(top=with_callbacks(diary=node(Diary))), "best.metric=val/mine")
+    overrides = (
+        *own(top=with_callbacks(diary=node(Diary))),
+        "best.metric=val/mine",
+        "best.mode=max",
+    )
     cli("train", *overrides, RUN)
     lines = checkpoint("run")["callbacks"]["callbacks.diary"]["lines"]
     expected = [

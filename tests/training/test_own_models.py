@@ -192,8 +192,8 @@ class HoldsAHead(Stoppable):
         self.head = nn.Linear(3, 3)
 
 
-def test_the_plan_warns_of_a_head_that_nothing_trains(cli):
-    assert "head is neither trained nor saved" in cli("plan", *own(task=HoldsAHead)).out
+def test_a_head_that_nothing_trains_is_refused(refused):
+    assert "neither trained nor saved" in refused("plan", *own(task=HoldsAHead))
 
 
 # What is saved can be loaded
@@ -381,7 +381,7 @@ class Reports(Stoppable):
     def metrics(self, outputs):
         early = os.environ.get("TOY_EARLY")
         if early == "always nan" or (early and self.calls <= 4):
-            return {} if early == "absent" else {"iou": float("nan")}
+            return {"iou": float("nan")}
         return dict.fromkeys(["error", "mae", "bits_per_token", "wer", "iou", "power"], self.calls)
 
 
@@ -392,7 +392,7 @@ class Reports(Stoppable):
             (f"best.metric=val/{name}", 4, "lowest")
             for name in ("error", "mae", "bits_per_token", "wer")
         ),
-        ("best.metric=val/power", 8, "highest val/power (a guess"),
+        ("best.metric=val/power best.mode=max", 8, "highest val/power"),
         ("best.metric=val/error best.mode=max", 8, "highest val/error\n"),
     ],
 )
@@ -401,8 +401,8 @@ def test_best_pt_goes_the_way_that_the_plan_says(cli, overrides, step, said):
     assert checkpoint("run", "best")["step"] == step
 
 
-@pytest.mark.parametrize("early", ["absent", "nan", "always nan"])
-def test_a_metric_that_is_absent_or_nan_is_said_and_costs_no_checkpoint(cli, monkeypatch, early):
+@pytest.mark.parametrize("early", ["nan", "always nan"])
+def test_a_metric_that_is_nan_is_said_and_costs_no_checkpoint(cli, monkeypatch, early):
     monkeypatch.setenv("TOY_EARLY", early)
     said = cli("train", *own(task=Reports), "best.metric=val/iou", RUN).out
     assert "step 4 cannot be best.pt" in said and checkpoint("run", "step-4")["step"] == 4

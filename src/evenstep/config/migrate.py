@@ -4,6 +4,7 @@ The result says in today's words what that run did. Where today's defaults do th
 the config that the same command composes today, so that a sweep knows its finished jobs.
 """
 
+import codecs
 import copy
 import re
 from contextlib import suppress
@@ -23,6 +24,7 @@ from evenstep.tracking.run_folder import RunFolder
 Metadata = dict[str, Any]  # run.json
 
 _TEXT_READERS = ("evenstep.sources.huggingface", "evenstep.sources.tokens")
+_GROUPS = {"dataset", "sampler", "model", "task", "lr", "best"}
 _PEEKED_BYTES = 2**16
 READ_DIFFERENTLY = (
     "If the files are as they were, the release that started this run misread them: it stripped or "
@@ -38,7 +40,8 @@ def read_run(folder: RunFolder) -> tuple[Config, Metadata]:
         metadata["first_format"] = 1
         if any(folder.path.glob("checkpoints/finished-step-*.pt")):
             metadata["lengthened"] = ["an unknown step"]
-        if "accept" not in config:  # else a resume was killed between writing the two files
+        # It has `accept` if a resume was killed between writing the two files.
+        if "accept" not in config and config.keys() >= _GROUPS:
             _from_format_1(config, metadata, folder)
     return config, {"links": {}, "commits": {}} | metadata
 
@@ -131,12 +134,25 @@ def _table_options(node: Config) -> dict[str, Any]:
     names = {"text": b"", "parquet": tail, "arrow": head}.get(str(kind), header)
     has_split = path.suffix == ".gz" or re.search(rb"(?i)\bsplit\b", names)
     options: dict[str, Any] = {"split_column": False} if has_split else {}
+    if kind in ("csv", "json", "text") and path.suffix != ".gz":
+        options |= _encoding_of(head)
     if kind == "csv":
         usual = "\t" if suffix_of(path) == ".tsv" else ","
         used = max([usual, *",;\t|"], key=lambda each: header.count(each.encode()))
         options |= {} if used == usual else {"delimiter": used}
         options |= {"quoting": "csv"} if used == "\t" else {}
     return options
+
+
+def _encoding_of(head: bytes) -> dict[str, str]:
+    """The plan named it only if the table was not in the cache yet."""
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return {"encoding": "UTF-16"}
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(head)
+    except UnicodeDecodeError:
+        return {"encoding": "Windows-1252"}
+    return {}
 
 
 def _keep_direction(config: Config, best: dict[str, Any] | None) -> None:

@@ -70,6 +70,7 @@ class SavedRun:
         config["defaults"] = [_unchosen(each, chosen) for each in base["defaults"]]
         if "dataset" in chosen:
             config["defaults"] += self._kept_with_other_data(request, "augment" in chosen)
+            config["defaults"].sort(key=lambda each: "override " in str(each))  # Hydra's rule
         ConfigStore.instance().store("saved_run", config)
         workdir, references = self.metadata["workdir"], self.metadata["references"] + gained
         return replace(request, config_name="saved_run", workdir=workdir, references=references)

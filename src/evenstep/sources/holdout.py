@@ -96,17 +96,17 @@ def carve(dataset: Any, holdout: Holdout, trained_on: Keys = NO_MARKS) -> Carved
         held, how = _by_name(keys, dataset.document_groups(), None, holdout, trained_on)
         train = dataset.select(np.flatnonzero(~held), "train")
         val = dataset.select(np.flatnonzero(held), "val")
-        return Carved(train, val, ["whole documents", *how], keys.marks[~held], by_index=False)
+        return Carved(train, val, ["whole documents", *how], keys.traces(~held), by_index=False)
     if _is_running_text(dataset):
         return _in_one_stretch(dataset, holdout)
 
     keys = record_keys(dataset)
     if keys.are_indices:  # the same index in other data is another record
         salt = key_of(f"{len(dataset)} {labels_digest(dataset)}")
-        keys = keys._replace(marks=derive(salt, keys.marks))
+        keys = keys._replace(marks=derive(salt, keys.marks), contents=derive(salt, keys.contents))
     held, how = _by_name(keys, groups_of(dataset), _class_keys(dataset), holdout, trained_on)
     carved = _of_records(dataset, held, how)
-    return Carved(carved.train, carved.val, how, keys.marks[~held], keys.are_indices)
+    return Carved(carved.train, carved.val, how, keys.traces(~held), keys.are_indices)
 
 
 def _by_name(
@@ -132,7 +132,7 @@ def _by_name(
     if len(np.unique(keys.contents)) < len(order):
         how.append("copies on one side")
     is_seen = np.zeros(len(firsts), bool)
-    is_seen[units[np.isin(keys.marks[order], trained_on)]] = True
+    is_seen[units[keys.are_among(trained_on)[order]]] = True
     seen, total = sizes[is_held & is_seen].sum(), sizes[is_held].sum()
     if 2 * seen > total:
         refuse(

@@ -1,6 +1,8 @@
 """64-bit keys that say which record is which, and which are copies of each other."""
 
+import bisect
 import hashlib
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -25,18 +27,25 @@ _BLOCK_BYTES = 2**24
 
 class RecordKeys(NamedTuple):
     names: Keys  # a record keeps its name when others are added or removed
-    contents: Keys  # equal for copies
-    marks: Keys  # by which a fork knows the records that its parent trained on
+    contents: Keys  # equal for copies, and as a rule for a file that was moved
+    marks: Keys  # equal for as long as a record stays where it is
     are_indices: bool = False  # if so, they mean nothing once the data has changed
 
     @classmethod
     def of_contents(cls, contents: Keys) -> "RecordKeys":
         return cls(contents, contents, contents)
 
-    def at(self, records: Ints) -> "RecordKeys":
+    def at(self, records: Ints | slice) -> "RecordKeys":
         return RecordKeys(
             self.names[records], self.contents[records], self.marks[records], self.are_indices
         )
+
+    def traces(self, is_chosen: np.ndarray) -> Keys:
+        """By which a fork knows these records again."""
+        return np.union1d(self.marks[is_chosen], self.contents[is_chosen])
+
+    def are_among(self, traces: Keys) -> np.ndarray:
+        return np.isin(self.marks, traces) | np.isin(self.contents, traces)
 
 
 def key_of(content: str | bytes) -> int:
@@ -72,17 +81,34 @@ def groups_of(dataset: Any) -> Keys | None:
     return keys if subset is None else keys[subset]
 
 
-def record_keys(dataset: Any, salt: int = 0) -> RecordKeys:
+def record_keys(dataset: Any) -> RecordKeys:
     """A dataset of the user's own is not read: its records are known by their indices."""
+    parts = list(dict.fromkeys(_image_files_in(dataset)))
+    return _keys(dataset, 0, dict(zip(parts, _of_files(parts) if parts else [], strict=True)))
+
+
+def _getter(dataset: Any) -> Any:
+    return getattr(type(dataset), "__getitem__", None)
+
+
+def _image_files_in(dataset: Any) -> Iterator[ImageFiles]:
+    whole = unwrapped(dataset)[0]
+    if _getter(whole) is ImageFiles.__getitem__:
+        yield whole
+    elif _getter(whole) is ConcatDataset.__getitem__:
+        for part in whole.datasets:
+            yield from _image_files_in(part)
+
+
+def _keys(dataset: Any, salt: int, of_files: dict[ImageFiles, RecordKeys]) -> RecordKeys:
     whole, subset = unwrapped(dataset)
-    getter = getattr(type(whole), "__getitem__", None)
-    if getter is ConcatDataset.__getitem__:
-        parts = [record_keys(each, salt + n) for n, each in enumerate(whole.datasets)]
+    if _getter(whole) is ConcatDataset.__getitem__:
+        parts = [_keys(each, salt + n, of_files) for n, each in enumerate(whole.datasets)]
         names, contents, marks = (np.concatenate([each[n] for each in parts]) for n in range(3))
         keys = RecordKeys(names, contents, marks, any(each.are_indices for each in parts))
-    elif getter is ImageFiles.__getitem__:
-        keys = _of_files(whole)
-    elif getter is ArrayDataset.__getitem__:
+    elif _getter(whole) is ImageFiles.__getitem__:
+        keys = of_files[whole]
+    elif _getter(whole) is ArrayDataset.__getitem__:
         keys = RecordKeys.of_contents(_of_array(whole.x))
     elif (own := getattr(whole, "content_keys", None)) is not None:
         keys = RecordKeys.of_contents(own)
@@ -110,15 +136,21 @@ def _repeated(keys: np.ndarray) -> Ints:
     return np.flatnonzero(counts[codes] > 1)
 
 
-def _of_files(files: ImageFiles) -> RecordKeys:
+def _of_files(parts: list[ImageFiles]) -> list[RecordKeys]:
     """Only files of one size can be copies. Their ends are compared, and only then the rest."""
-    names = keys_of(os.fsencode(files.stored_name(record)) for record in range(len(files)))
-    marks = derive(names, files.sizes)
+    starts = [0, *itertools.accumulate(map(len, parts))]
 
-    def read(get: Callable[[int], bytes], records: Ints) -> Keys:
+    def stored_names() -> Iterator[bytes]:
+        return (os.fsencode(part.stored_name(n)) for part in parts for n in range(len(part)))
+
+    names, sizes = keys_of(stored_names()), np.concatenate([part.sizes for part in parts])
+    marks = derive(names, sizes)
+
+    def read(get: Callable[[ImageFiles, int], bytes], records: Ints) -> Keys:
         def key(record: int) -> int:
+            at = bisect.bisect_right(starts, record) - 1
             with suppress(OSError, Unreadable):  # training names such a file if it reaches it
-                return key_of(get(record))
+                return key_of(get(parts[at], record - starts[at]))
             return int(marks[record])
 
         with ThreadPoolExecutor(32) as pool:
@@ -127,17 +159,17 @@ def _of_files(files: ImageFiles) -> RecordKeys:
             return np.concatenate(list(found))
 
     def build() -> tuple[Index, Iterator[str]]:
-        contents = derive(1, range(len(files)))
-        alike = _repeated(files.sizes)
-        endings = read(lambda record: files.ending(record, _ENDING_BYTES), alike)
-        alike = alike[_repeated(derive(endings, files.sizes[alike]))]
-        contents[alike] = read(files.encoded, alike)
-        return {"contents": contents}, files.files()
+        contents = derive(keys_of(name.rpartition(b"/")[2] for name in stored_names()), sizes)
+        alike = _repeated(sizes)
+        endings = read(lambda part, record: part.ending(record, _ENDING_BYTES), alike)
+        contents[alike] = derive(endings, sizes[alike])
+        alike = alike[_repeated(contents[alike])]
+        contents[alike] = read(lambda part, record: part.encoded(record), alike)
+        return {"contents": contents}, (path for part in parts for path in part.files())
 
-    contents = cached("copies", files.identity(), build)["contents"]
-    # Those that were never read have numbers, which must not match another part's.
-    is_alone = contents == derive(1, range(len(files)))
-    return RecordKeys(names, np.where(is_alone, marks, contents), marks)
+    contents = cached("copies", " ".join(part.identity() for part in parts), build)["contents"]
+    keys = RecordKeys(names, contents, marks)
+    return [keys.at(slice(*span)) for span in itertools.pairwise(starts)]
 
 
 def _of_array(x: np.ndarray) -> Keys:

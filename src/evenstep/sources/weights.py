@@ -138,8 +138,12 @@ def _read(file: str, key_column: str, options: TableOptions) -> Any:
     except NoHeader as error:
         raise UserError(f"{error}\nHead the column of weights `weight`.") from error
     weight_at, key_at = table.names.index("weight"), _key_position(table, key_column)
-    others = [each for n, each in enumerate(table.headings) if each and n != weight_at]
-    if key_at is None and others:
+    others = [
+        heading
+        for n, heading in enumerate(table.headings if key_at is None else ())
+        if heading and n != weight_at and all(cells[n] for _, cells in table.rows())
+    ]
+    if others:
         refuse(
             "files",
             f"the weights in {path} would be taken in order, and not by {listed(others)}.\n"

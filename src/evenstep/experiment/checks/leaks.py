@@ -23,10 +23,12 @@ def check_unseen(factory: Factory, saved: SavedRun, state: dict[str, Any], data:
     """`state` is a checkpoint of the run `saved`, and `data` says what today's data holds."""
     then, carved = _under("training ", state["data"]), factory.splits.carved
     if carved is None:
+        val, earlier_val = (_under("validation ", each) for each in (data, state["data"]))
         if (
             then
-            and not changes(then, _under("validation ", data))
-            and factory.splits.val is not None
+            and val
+            and not changes(then, val)
+            and (not earlier_val or changes(earlier_val, val))
         ):
             refuse(
                 "trained_on",

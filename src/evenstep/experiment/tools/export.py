@@ -153,10 +153,9 @@ def _merged(adapted: Any) -> Any:
     model = adapted.merge_and_unload()
     if is_tied:
         head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
-        if torch.equal(head.weight, embedding.weight):
+        model.config.tie_word_embeddings = torch.equal(head.weight, embedding.weight)
+        if model.config.tie_word_embeddings:
             head.weight = embedding.weight
-        else:
-            model.config.tie_word_embeddings = False
     return model
 
 

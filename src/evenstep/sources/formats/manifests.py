@@ -93,10 +93,10 @@ def manifest(
         dataset.plan_notes += [*notes, *Texts(index["notes"]), *label_notes]
         if not np.isnan(weights := index["weights"][records]).all():
             dataset.weights = weights
-    _settle_repeats(dataset, index, split, merge=label_type == "multi_label")
     # Even when skipping: if no image is there, it is the paths that are wrong.
     if not any(map(is_file, _some_files(dataset, every=skip_unreadable))):
         raise _not_found(reading, index, dataset.name_of(0))
+    _settle_repeats(dataset, index, split, merge=label_type == "multi_label")
     dataset.cache_on_disk(cache_gb)
     if skip_unreadable:
         dataset.skip_unreadable()

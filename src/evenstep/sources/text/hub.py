@@ -3,6 +3,7 @@
 import glob
 import hashlib
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -32,6 +33,7 @@ PLACE = "__place__"  # a column that names each row's file and line
 # These are read here, since the libraries' readers retype texts and know no lines.
 _READERS = {"csv": csv_rows, "json": json_rows, "text": document_rows}
 _TEXTS = ("text_column", "prompt_column")
+_DATE = re.compile(r"\d{4}-\d\d-\d\d([ T][\d:.+Z-]+)?")
 _FORMAT = 1
 
 SplitNames = dict[str, str | None]
@@ -188,7 +190,7 @@ class Source:
         # `datasets` knows a file by its path and mtime alone, so each version gets its own cache.
         version = f"{self} {files} {stamps(map(str, files)).tolist()}"
         cache = str(cache_path(f"table-v{_FORMAT}", version))
-        if kind in _READERS and not (streaming and kind != "csv"):
+        if kind in _READERS and not (streaming and self._can_stream(kind, files[0])):
             if (headings := self._headings(split, kind, files[0])) is None:
                 return None, []
             columns = dict.fromkeys([*headings, PLACE], datasets.Value("string"))
@@ -199,11 +201,8 @@ class Source:
         options: dict[str, Any] = {}
         if kind == "text":
             options = {"sample_by": "document", "encoding": self.options.encoding or "utf-8-sig"}
-        elif kind == "json":  # the first rows give the types, or Arrow takes some texts for dates
-            first = [row for _, row in itertools.islice(json_rows(files[0], self.options), 1000)]
-            by_column = {key: [row.get(key) for row in first] for row in first for key in row}
-            options = {"features": datasets.Dataset.from_dict(by_column).features}
-            options["encoding"] = self.options.encoding or "utf-8"
+        elif kind == "json":
+            options = {"encoding": self.options.encoding or "utf-8"}
         paths = [glob.escape(str(path)) for path in files]
         rows = datasets.load_dataset(
             kind, data_files=paths, split="train", streaming=streaming, cache_dir=cache, **options
@@ -211,6 +210,14 @@ class Source:
         if split == "train" and not streaming:
             self._check_unread_columns(rows, files[0])
         return rows, notes
+
+    def _can_stream(self, kind: str, path: Path) -> bool:
+        """Whether the library's reader leaves the cells as they are. It retypes dates in JSON."""
+        if kind != "json":
+            return kind == "text"
+        first = itertools.islice(json_rows(path, self.options), 100)
+        cells = (row.get(column) for _, row in first for column in self.columns.values())
+        return not any(_DATE.fullmatch(str(cell)) for cell in cells)
 
     def _headings(self, split: str, kind: str, path: Path) -> list[str] | None:
         """The columns to keep, as the config spells them. None if the split has no labels."""
@@ -272,7 +279,7 @@ def _cell(value: Any, text_key: str | None, place: str) -> str | None:
         return None
     if isinstance(value, list | dict) or (text_key and not isinstance(value, str)):
         key = f"dataset.{text_key}" if text_key else "a column that is read"
-        raise UserError(f"{place} has a {type(value).__name__} in {key}, where text is due.")
+        raise UserError(f"{place} has {str(value)[:40]} in {key}, which is not text.")
     return value if text_key else str(value).strip()
 
 

@@ -146,7 +146,7 @@ def _tokenized(
         for place, text in zip(places, cells.get(key, ()), strict=False):
             if not isinstance(text, str | None):
                 raise UserError(
-                    f"{place} has a {type(text).__name__} in dataset.{key}, where text is due."
+                    f"{place} has {str(text)[:40]} in dataset.{key}, which is not text."
                 )
     kept = [n for n, text in enumerate(texts) if text and text.strip()]
     own_groups = cells.get("group_column")
