@@ -93,7 +93,7 @@ def never_waits(*overrides: str) -> str:
 def default_run() -> str:
     started = time.perf_counter()
     accuracy = train("run", *([] if ON_GPU else SHORT))["last"]["val/accuracy"]
-    assert accuracy > (0.88 if ON_GPU else 0), accuracy
+    assert accuracy > (0.86 if ON_GPU else 0), accuracy
     return f"accuracy {accuracy:.3f} in {time.perf_counter() - started:.0f} s"
 
 

@@ -46,7 +46,10 @@ def test_a_project_of_the_first_release_keeps_its_edits_passes_its_tests_and_res
     edits = {
         "src/my_birds/models.py": ("nn.ReLU(", "nn.SiLU("),
         "conf/optimizer/sgd.yaml": ("momentum: 0.9", "momentum: 0.8"),
-        "src/evenstep/errors.py": ("import difflib\n", "import difflib  # mine\n"),
+        "src/evenstep/errors.py": (
+            "class StorageError(UserError):",
+            "class StorageError(UserError):  # mine",
+        ),
     }
     for name, change in edits.items():
         edit(name, *change)

@@ -79,7 +79,8 @@ def test_a_timm_model_has_the_librarys_loss_and_its_export_scores_as_the_run_did
 ):
     model = saved(name, **declared)
     assert "Warning" not in cli(*TRAIN, "model=timm", "model.name=local-dir:base").out
-    assert column("run", "val/loss")[0] == pytest.approx(loss_of(model, timms_own(model)), rel=5e-3)
+    # timm resizes and then crops, which moves the crop by a part of a pixel.
+    assert column("run", "val/loss")[0] == pytest.approx(loss_of(model, timms_own(model)), rel=2e-2)
     cli("export", "run", "--out=out")
     model.load_state_dict(load_file("out/model.safetensors"))
     best = summary("run")["best"]["val/loss"]

@@ -101,8 +101,11 @@ def test_1_2_and_4_ranks_read_each_record_once_and_resume_each_other(cli):
         path.unlink()
     own_on_ranks(2, {"two": laned(Stateful, "own", "schedule.length=100batches")})
     reads = [line.split() for line in Path("read-32.txt").read_text().splitlines()]
-    assert len(reads) <= 1.1 * 800
-    assert Counter(Path("read-11.txt").read_text().split()[1::2]).most_common(1)[0][1] == 1
+    checked = 3 * 16  # before training, rank 0 reads the first records a few times
+    assert len(reads) <= 1.1 * 800 + checked
+    validated = Path("read-11.txt").read_text().split()[1::2][-sum(SIZES) :]
+    assert Counter(validated).most_common(1)[0][1] == 1
+    assert len(Path("read-11.txt").read_text().splitlines()) <= sum(SIZES) + checked
     own_on_ranks(2, {"broken": overrides})
     cli("train", *overrides, "hydra.run.dir=one")
     assert_same_run("broken", "one")

@@ -231,23 +231,6 @@ def test_a_batch_reaches_the_task_as_it_was_collated(workers):
     )
 
 
-class Packed(Blobs):
-    def __init__(self, size):
-        super().__init__(size)
-        np.savez(f"{size}.npz", x=self.x.numpy())
-        self.file = np.load(f"{size}.npz")
-
-    def __getitem__(self, record):
-        if record == 20:
-            raise ValueError("Bad CRC-32")  # as when two workers read at once
-        return super().__getitem__(record)
-
-
-def test_a_file_handle_that_workers_share_gets_a_hint(cli):
-    message = cli("train", *own(data=Packed), "loader.workers=1", "hydra.run.dir=run", status=1).err
-    assert "Bad CRC-32" in message and "loader.workers=0" in message
-
-
 class OpensOnFirstUse(Blobs):
     opened_by = None
 

@@ -112,6 +112,8 @@ def stored(folder, values, metric="val/loss", status="finished", more=None, **co
     ]
     rows[-1] |= more or {}
     best = {"metric": metric, "mode": "min" if "loss" in metric else "max"}
+    if scored := [row for row in rows if row[metric] is not None]:
+        best |= {"min": min, "max": max}[best["mode"]](scored, key=lambda row: row[metric])
     put(f"{folder}/metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
     put(f"{folder}/summary.json", json.dumps({"format": 1, "status": status, "best": best}))
     put(f"{folder}/run.json", json.dumps({"format": 1, "links": {}, "overrides": []}))
@@ -160,10 +162,7 @@ def test_how_a_run_was_carried_out_shows_where_nothing_else_differs(cli):
 
 def test_the_summary_sorts_marks_the_best_and_takes_any_metric(cli, open_page):
     two_settings()
-    assert (
-        "val/top (higher is better, going by its name)"
-        in cli("report", "all", "--metric=val/top").out
-    )
+    assert "val/top (no direction is known)" in cli("report", "all", "--metric=val/top").out
     cli("report", "all")
     page = open_page("all/report.html")
     assert cells(page, "best: mean") == ["0.3000", "0.6000"]

@@ -144,19 +144,12 @@ def _save_pretrained(model: Any, plan: dict[str, Any], folder: Path) -> None:
 def _merged(adapted: Any) -> Any:
     """An adapter on one of two tied layers must not be merged into both."""
     model = adapted.get_base_model()
-    if (head := model.get_output_embeddings()) is None:
-        return adapted.merge_and_unload()
-    head = getattr(head, "base_layer", head)
-    is_tied = getattr(model.config, "tie_word_embeddings", False)
-    if is_tied and "weight" in dict(head.named_parameters(recurse=False)):
+    ends = model.get_output_embeddings(), model.get_input_embeddings()
+    head, embedding = (getattr(each, "base_layer", each) for each in ends)
+    if (head, embedding) != ends and getattr(head, "weight", None) is embedding.weight:
         head.weight = nn.Parameter(head.weight.detach().clone())
-    model = adapted.merge_and_unload()
-    if is_tied:
-        head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
-        model.config.tie_word_embeddings = torch.equal(head.weight, embedding.weight)
-        if model.config.tie_word_embeddings:
-            head.weight = embedding.weight
-    return model
+        model.config.tie_word_embeddings = False
+    return adapted.merge_and_unload()
 
 
 def _tokenizer_of(config: dict[str, Any]) -> str | None:
