@@ -50,6 +50,9 @@ def _call(model: Any, **inputs: torch.Tensor) -> Any:
     """None if the model cannot run here, as on the meta device, or does not take these inputs."""
     if model.device.type == "meta":
         return None
+    from transformers.utils import logging
+
+    verbosity = logging.get_verbosity()
     was_training, generator = model.training, torch.Generator().manual_seed(0)
     # A layer that starts at zero would hide what it does once it is trained.
     woken = {
@@ -57,6 +60,7 @@ def _call(model: Any, **inputs: torch.Tensor) -> Any:
         for name, each in model.named_parameters()
         if not each.flatten()[-64:].any() and not each.any()
     }
+    logging.set_verbosity_error()  # its remarks would be about these inputs, and not the run's
     try:
         with torch.random.fork_rng([]):
             return functional_call(model.eval(), woken, (), {**inputs, "use_cache": False})
@@ -64,3 +68,4 @@ def _call(model: Any, **inputs: torch.Tensor) -> Any:
         return None
     finally:
         model.train(was_training)
+        logging.set_verbosity(verbosity)

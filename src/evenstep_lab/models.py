@@ -1,5 +1,6 @@
 """Models. Any nn.Module will do; a file in `conf/model/` names it and gives its arguments."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 
 from evenstep.errors import UserError, missing_extra, nearest
+from evenstep.refusals import refuse
 from evenstep.sources import hub_commit
 
 
@@ -147,9 +149,23 @@ def timm_model(
 def order_head(model: nn.Module, labels: Sequence[str] | None, classes: list[str] | None) -> bool:
     """Reorders a trained head's outputs, if its `labels` are the data's `classes`, and says so."""
     theirs, ours = ([str(name).casefold() for name in each or ()] for each in (labels, classes))
-    if not ours or sorted(theirs) != sorted(ours) or len(set(ours)) < len(ours):
+    are_numbers = (all(re.fullmatch(r"(label_)?\d+", n) for n in names) for names in (theirs, ours))
+    if not ours or len(theirs) != len(ours):
         return False
-    rows = [theirs.index(name) for name in ours]
+    if sorted(theirs) != sorted(ours) and any(are_numbers):  # which name only a position
+        return False
+    # A class may be short for its label, as `neg` is for `negative`.
+    found = [[n for n, label in enumerate(theirs) if label.startswith(name)] for name in ours]
+    found = [[theirs.index(n)] if n in theirs else f for n, f in zip(ours, found, strict=True)]
+    rows = [each[0] for each in found if len(each) == 1]
+    if len(set(rows)) < len(ours):
+        refuse(
+            "classes",
+            f"the trained head's labels are {', '.join(theirs[:8])}, and the data's classes are "
+            f"{', '.join(ours[:8])}.\nList the data's in the head's order with "
+            "'dataset.classes=[...]', and add model.classes=null to pair them by position.",
+        )
+        return False
     for parameter in model.get_submodule(_head_name(model, len(rows))).parameters():
         parameter.data = parameter.data[rows]
     return True

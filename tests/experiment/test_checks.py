@@ -44,6 +44,16 @@ class NoisyMean:
         return (outputs - torch.randn_like(outputs)).square().mean(), len(batch[1])
 
 
+class MeanOfOne:
+    def loss(self, model, batch):
+        return cross_entropy(model(batch[0]), batch[1]), 1
+
+
+class Denoising:
+    def loss(self, model, batch):
+        return (model(batch[0])[:, 0] - torch.randn(len(batch[1]))).square().mean(), len(batch[1])
+
+
 class MeanExtra(Summed):
     def loss(self, model, batch):
         return *super().loss(model, batch), {"size": batch[0].abs().mean()}
@@ -80,7 +90,7 @@ def blocks():
     ("task", "name"),
     [
         *[(MeanLoss, "train/loss"), (NoisyMean, "train/loss"), (Locked, "train/loss")],
-        *[(MeanExtra, "train/size"), (MeanScore, "val/size")],
+        *[(MeanOfOne, "train/loss"), (MeanExtra, "train/size"), (MeanScore, "val/size")],
     ],
 )
 def test_a_mean_is_refused_before_training(refused, data, task, name):
@@ -115,6 +125,11 @@ class Noisy:
     def evaluate(self, model, batch):
         kept = torch.rand(len(batch[1])) < 0.5
         return {"loss": (torch.rand(len(kept)) * kept).sum(), "weight": kept.sum(), "none": 0.0}
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_noisy_mean_is_refused_whatever_the_seed(refused, seed):
+    assert "returns a mean" in refused("plan", *own(task=Denoising), f"seed={seed}")
 
 
 def test_sums_of_noise_are_never_refused(cli):

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -124,13 +125,20 @@ def test_build_gives_a_configs_objects_and_batches():
     )
 
 
-def test_a_fork_knows_the_photos_of_a_renamed_class_again(cli):
+def test_a_fork_knows_the_photos_of_its_parent_again_under_other_names(cli):
     class_folders("photos")
     cli("train", *PHOTOS, *SHORT, "dataset.val_fraction=0.3", "schedule.length=2batches")
     cli("eval", "run", "--predictions=before.csv")
     Path("photos/cat").rename("photos/fox")
+    for path in sorted(Path("photos").glob("fox/[0-2].jpg")):
+        shutil.copy(
+            path.rename(path.with_stem(f"new_{path.stem}")), path.with_stem(f"copy_{path.stem}")
+        )
     said = cli("fork", "run", "schedule.length=3batches", "hydra.run.dir=fork").out
     assert "cat now stands for dog" in said
     cli("eval", "fork", "--predictions=after.csv")
     before, after = ({row["file"] for row in table(f"{n}.csv")} for n in ("before", "after"))
-    assert after and {name.replace("/fox/", "/cat/") for name in after} <= before
+    assert (
+        after
+        and {re.sub(r"/(new|copy)_", "/", n).replace("/fox/", "/cat/") for n in after} <= before
+    )

@@ -159,10 +159,15 @@ def test_a_decoder_without_a_pad_token_classifies(cli, kind):
     assert tokenizer.model_max_length == 30
 
 
-def test_a_trained_head_is_put_in_the_order_of_the_datas_classes(cli):
+@pytest.mark.parametrize("labels", ["YES NO", "yessir nope", "good bad"])
+def test_a_trained_head_is_put_in_the_order_of_the_datas_classes(cli, refused, labels):
     auto = transformers.AutoModelForSequenceClassification
-    model = saved("bert", auto, id2label={0: "YES", 1: "NO"}, intermediate_size=48)
-    cli(*TRAIN, *CLASSIFY, "batch_size=4", "schedule.validate_first=true")
+    model = saved("bert", auto, id2label=dict(enumerate(labels.split())), intermediate_size=48)
+    command = (*TRAIN, *CLASSIFY, "batch_size=4", "schedule.validate_first=true")
+    if labels == "good bad":
+        assert "model.classes=null" in refused(*command)
+        command += ("dataset.classes=[yes,no]", "model.classes=null")
+    cli(*command)
     expected = class_loss(model, "base", (1, 0, 1, 0))
     assert column("run", "val/loss")[0] == pytest.approx(expected, rel=1e-5)
 

@@ -1,6 +1,5 @@
 import shutil
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -113,8 +112,7 @@ def test_only_files_of_one_size_and_ending_are_read_whole():
         names = {dataset.stored_name(each) for each in held(dataset, folds=3, fold=fold)}
         assert ("cat/0.jpg" in names) == ("dog/copy.jpg" in names)
     assert set(whole) == {"cat/0.jpg", "dog/copy.jpg"}
-    sizes = Counter(path.stat().st_size for path in Path("photos").glob("*/*"))
-    assert len(set(endings)) == sum(count for count in sizes.values() if count > 1)
+    assert len(set(endings)) == len(dataset)
 
 
 def test_copies_in_shards_and_across_parts_stay_together():

@@ -138,8 +138,9 @@ def _by_name(
         refuse(
             "trained_on",
             f"dataset.{holdout.key} would validate on {total:,} records, and the weights were "
-            f"trained on {seen:,} of them.\nKeep the val_fraction, folds, fold and split_seed of "
-            "the run that they come from, or give other data as dataset.val.",
+            f"trained on {seen:,} of them. Either the data has changed much, or val_fraction, "
+            "folds, fold or split_seed has.\nPut it back, or give other data as dataset.val, with "
+            "dataset.val_fraction=0.",
         )
     elif seen:
         is_held &= ~is_seen

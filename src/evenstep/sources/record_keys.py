@@ -27,7 +27,7 @@ _BLOCK_BYTES = 2**24
 
 class RecordKeys(NamedTuple):
     names: Keys  # a record keeps its name when others are added or removed
-    contents: Keys  # equal for copies, and as a rule for a file that was moved
+    contents: Keys  # equal for copies, and for a file that was renamed
     marks: Keys  # equal for as long as a record stays where it is
     are_indices: bool = False  # if so, they mean nothing once the data has changed
 
@@ -137,13 +137,10 @@ def _repeated(keys: np.ndarray) -> Ints:
 
 
 def _of_files(parts: list[ImageFiles]) -> list[RecordKeys]:
-    """Only files of one size can be copies. Their ends are compared, and only then the rest."""
+    """A file is known by its size and its end. It is read whole only if another has the same."""
     starts = [0, *itertools.accumulate(map(len, parts))]
-
-    def stored_names() -> Iterator[bytes]:
-        return (os.fsencode(part.stored_name(n)) for part in parts for n in range(len(part)))
-
-    names, sizes = keys_of(stored_names()), np.concatenate([part.sizes for part in parts])
+    names = keys_of(os.fsencode(part.stored_name(n)) for part in parts for n in range(len(part)))
+    sizes = np.concatenate([part.sizes for part in parts])
     marks = derive(names, sizes)
 
     def read(get: Callable[[ImageFiles, int], bytes], records: Ints) -> Keys:
@@ -159,12 +156,14 @@ def _of_files(parts: list[ImageFiles]) -> list[RecordKeys]:
             return np.concatenate(list(found))
 
     def build() -> tuple[Index, Iterator[str]]:
-        contents = derive(keys_of(name.rpartition(b"/")[2] for name in stored_names()), sizes)
-        alike = _repeated(sizes)
-        endings = read(lambda part, record: part.ending(record, _ENDING_BYTES), alike)
-        contents[alike] = derive(endings, sizes[alike])
-        alike = alike[_repeated(contents[alike])]
-        contents[alike] = read(lambda part, record: part.encoded(record), alike)
+        endings = read(lambda part, at: part.ending(at, _ENDING_BYTES), np.arange(len(sizes)))
+        contents = derive(endings, sizes)
+        alike = _repeated(contents)
+        wholes = read(lambda part, at: part.encoded(at), alike)
+        # True copies keep the short key, so that making one changes no file's key.
+        kinds = np.unique(np.stack([contents[alike], wholes]), axis=1)[0]
+        differs = np.isin(contents[alike], kinds[_repeated(kinds)])
+        contents[alike[differs]] = wholes[differs]
         return {"contents": contents}, (path for part in parts for path in part.files())
 
     contents = cached("copies", " ".join(part.identity() for part in parts), build)["contents"]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TextIO, cast
 
 _FORMAT = "[%(asctime)s][%(name)s][%(levelname)s] %(message)s"
+_CHATTY = ("httpx", "httpx2")  # they log each of the Hub's requests, with its 404s
 
 
 class RunLog:
@@ -92,6 +93,8 @@ def showing_logs(log: RunLog, verbose: bool | str | list[str]) -> Iterator[None]
     handler.setFormatter(logging.Formatter(_FORMAT, "%H:%M:%S"))
     root.addHandler(handler)
     root.setLevel(logging.DEBUG if verbose is True else min(level, logging.INFO))
+    for name in _CHATTY if not verbose else ():
+        logging.getLogger(name).setLevel(logging.WARNING)
     for name in (
         [verbose] if isinstance(verbose, str) else verbose if isinstance(verbose, list) else ()
     ):

@@ -1,7 +1,7 @@
 """A task returns sums.
 
-A sum grows when the same records are repeated, and a mean stays level. Noise can make a sum look
-level once, so that is tried several times, on as many draws on both sides.
+A sum grows when the same records are repeated, and a mean stays level. Noise can make either look
+like the other, so they are compared in rounds, on as many draws on both sides, until one leads.
 """
 
 import itertools
@@ -20,7 +20,8 @@ from evenstep.refusals import accepted, refuse
 from evenstep.training import Task
 from evenstep.training.gpu import BATCH_NORMS
 
-_ROUNDS, _LEVEL_ROUNDS = 6, 5
+# A round counts 1 if the value stays level, and -2 if not. Even a Cauchy sum seldom gets to 10.
+_IS_A_MEAN, _IS_A_SUM, _MOST_ROUNDS = 10, -6, 60
 _MOST_RETRIES = 3
 
 
@@ -84,41 +85,44 @@ class SumsCheck:
         self, measure: _Measure, slots: list[int], few: dict[str, _Value]
     ) -> dict[str, tuple[float, float]]:
         """Those that stay level, with what they were for the few records and for the many."""
-        many = measure(slots * self.repeats, 0) if few else {}
-        suspects = {
+        many, repeats = measure(slots * self.repeats, 0) if few else {}, self.repeats
+        leads = {
             name: 0
             for name, (total, weight) in few.items()
-            if many[name].weight >= 2 * weight > 0
-            and abs(many[name].total / total) < (many[name].weight / weight) ** (2 / 3)
+            if many[name].weight >= 2 * weight > 0 or many[name].weight == weight == 1
+            if not math.isclose(many[name].total, repeats * total, rel_tol=0.02)
         }
-        seeds, found = itertools.count(1), {}
-        for done in range(1, _ROUNDS + 1):
-            if not suspects:
+        seeds, means = itertools.count(1), {}
+        for _ in range(_MOST_ROUNDS):
+            if not leads:
                 break
-            singles = [measure(slots, next(seeds)) for _ in range(self.repeats)]
-            many = measure(slots * self.repeats, next(seeds))
-            for name in list(suspects):
-                once = math.fsum(each[name].total for each in singles) / self.repeats
-                ratio = many[name].total / once if once else math.inf
-                found[name] = once, many[name].total
-                suspects[name] += self.repeats ** (-1 / 3) < ratio < self.repeats ** (1 / 3)
-                if done - suspects[name] > _ROUNDS - _LEVEL_ROUNDS:
-                    del suspects[name]
-        return {name: found[name] for name in sorted(suspects)}
+            singles = [measure(slots, next(seeds)) for _ in range(repeats)]
+            many = measure(slots * repeats, next(seeds))
+            for name in list(leads):
+                once = math.fsum(each[name].total for each in singles) / repeats
+                growth = abs(many[name].total / once) if once else math.inf
+                leads[name] += 1 if 0 < growth < repeats**0.45 else -2
+                if leads[name] >= _IS_A_MEAN:
+                    means[name] = once, many[name].total
+                if name in means or leads[name] <= _IS_A_SUM or abs(growth / repeats - 1) < 0.25:
+                    del leads[name]
+        return dict(sorted(means.items()))
 
     def _refuse(self, name: str, once: float, repeated: float) -> None:
         method = "evaluate" if name.startswith("val/") else "loss"
         fix = (
-            "return evenstep.training.from_mean(loss, len(labels))"
+            "return evenstep.training.from_mean(loss, len(labels))."
             if method == "loss" and name.endswith("/loss")
-            else "multiply it by the weight, which is usually len(labels)"
+            else "multiply it by the weight, which is usually len(labels).\nA value that is no "
+            "mean over records, such as an RMSE or an F1, belongs in the task's `metrics`."
         )
         refuse(
             "sums",
             f"{class_name(self.experiment.task)}.{method} returns a mean for {name}: it is "
-            f"{once:.4g} for {self.few} record(s), and {repeated:.4g} for {self.repeats} times as "
-            "many. evenstep divides by the weight itself, so a sum is due.\nAdd up with .sum() "
-            f'or reduction="sum" or, if you have only the mean, {fix}.',
+            f"{once:.4g} for {self.few} record(s) and {repeated:.4g} for {self.repeats} times as "
+            f"many, where a sum would be {once * self.repeats:.4g}. evenstep divides by the "
+            'weight itself.\nAdd up with .sum() or reduction="sum", with the count as the weight. '
+            f"If you have only the mean, {fix}",
         )
 
 
