@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from evenstep.errors import UserError, missing_extra, nearest
-from evenstep.refusals import refuse
 from evenstep.sources import hub_commit
 
 
@@ -159,13 +158,11 @@ def order_head(model: nn.Module, labels: Sequence[str] | None, classes: list[str
     found = [[theirs.index(n)] if n in theirs else f for n, f in zip(ours, found, strict=True)]
     rows = [each[0] for each in found if len(each) == 1]
     if len(set(rows)) < len(ours):
-        refuse(
-            "classes",
+        raise UserError(
             f"the trained head's labels are {', '.join(theirs[:8])}, and the data's classes are "
             f"{', '.join(ours[:8])}.\nList the data's in the head's order with "
-            "'dataset.classes=[...]', and add model.classes=null to pair them by position.",
+            "'dataset.classes=[...]', and add model.classes=null to pair them by position."
         )
-        return False
     for parameter in model.get_submodule(_head_name(model, len(rows))).parameters():
         parameter.data = parameter.data[rows]
     return True

@@ -45,7 +45,6 @@ from toys.running import TOY
         ("seed", "KEY=VALUE"),
         ("task.seen=é", "quote it"),
         ("sampler=weighted sampler.weights=[9,1,1,1]", "sampler.class_weights"),
-        ("task=metric_learning micro_batch_size=null launch.nproc=2", "micro_batch_size=4"),
         ("sampler=pk sampler.k=3", "sampler.k=3"),
         ("sampler=pk sampler.k=4 micro_batch_size=6", "micro_batch_size=6"),
         ("sampler=pk sampler.k=4 schedule.last_batch=short", "schedule.last_batch=short"),

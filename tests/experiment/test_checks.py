@@ -22,6 +22,7 @@ from evenstep.tracking.directions import known_mode
 from support.files import put
 from support.runs import ROOT, checkpoint, column, read_json, summary
 from toys.own import Blobs, mlp, node, own
+from toys.running import TOY
 
 from evenstep_lab.tasks import Classification
 
@@ -413,3 +414,9 @@ def test_the_advice_to_install_an_extra_needs_no_project_folder():
 def test_the_manual_lists_every_check():
     listed = re.findall(r"(?m)^\| `(\w+)` \|", (ROOT / "docs/checks.md").read_text())
     assert sorted(listed) == sorted(CHECKS)
+
+
+def test_records_that_are_mined_within_a_micro_batch_need_its_size_on_several_ranks(refused):
+    assert "micro_batch_size=4" in refused(
+        "plan", *TOY, "task=metric_learning", "micro_batch_size=null", "launch.nproc=2"
+    )
