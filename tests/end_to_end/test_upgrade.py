@@ -47,8 +47,8 @@ def test_a_project_of_the_first_release_keeps_its_edits_passes_its_tests_and_res
         "src/my_birds/models.py": ("nn.ReLU(", "nn.SiLU("),
         "conf/optimizer/sgd.yaml": ("momentum: 0.9", "momentum: 0.8"),
         "src/evenstep/errors.py": (
-            "class StorageError(UserError):",
-            "class StorageError(UserError):  # mine",
+            "get_close_matches(name, choices):",
+            "get_close_matches(name, choices):  # mine",
         ),
     }
     for name, change in edits.items():
