@@ -113,6 +113,7 @@ def _set_special_tokens(
     """A kind's default tokens are those of some other tokenizer."""
     config, end = model.config.get_text_config(), getattr(tokenizer, "eos_token_id", None)
     if not model.can_generate():
+        config.use_cache = False  # a recomputed block would add to a decoder's cache twice
         if getattr(config, "pad_token_id", None) is None:  # a decoder finds a text's end by it
             ends = np.ravel(getattr(config, "eos_token_id", [])).tolist()
             choices = [getattr(tokenizer, "pad_token_id", None), end, *ends]

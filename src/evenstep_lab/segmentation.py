@@ -47,7 +47,9 @@ class Segmentation:
 
     def loss(self, model: nn.Module, batch: Any) -> tuple[torch.Tensor, int]:
         images, masks = batch
-        return functional.cross_entropy(model(images), masks, reduction="sum"), masks.numel()
+        # On a GPU, reduction="sum" over pixels has no deterministic kernel.
+        losses = functional.cross_entropy(model(images), masks, reduction="none")
+        return losses.sum(), masks.numel()
 
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Sum]:
         images, masks = batch

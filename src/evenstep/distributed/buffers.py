@@ -67,5 +67,11 @@ class BufferCopy:
         )
 
 
+def sync_buffers(module: nn.Module, ranks: Ranks) -> None:
+    """Gives every rank the buffers of rank 0. They travel flat, as NCCL takes no strided tensor."""
+    if ranks.world_size > 1:
+        BufferCopy(module).restore_on_all_ranks(ranks)
+
+
 def _flat(names: list[str], buffers: dict[str, torch.Tensor]) -> torch.Tensor:
     return torch.cat([buffers[name].detach().reshape(-1) for name in names])

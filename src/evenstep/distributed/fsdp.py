@@ -7,12 +7,13 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from evenstep.distributed.blocks import Blocks
-from evenstep.distributed.buffers import BufferCopy
+from evenstep.distributed.buffers import sync_buffers
 from evenstep.distributed.dtensors import local, own_rows
 from evenstep.distributed.parallel import Number, Parallel, start_sum
 from evenstep.distributed.ranks import Ranks
@@ -39,9 +40,7 @@ class Sharding:
 
     def __init__(self, ranks: Ranks, count: int, half: torch.dtype | None) -> None:
         self.ranks, self.half, self.turns = ranks, half, Turns(ranks)
-        shape = (count,) if count == ranks.world_size else (ranks.world_size // count, count)
-        names = ("replicate", "shard")[-len(shape) :]
-        self.mesh = init_device_mesh(ranks.device.type, shape, mesh_dim_names=names)
+        self.mesh = _mesh(ranks, count)
         self.roots: list[Any] = []
 
     def shard(
@@ -116,7 +115,7 @@ class FullySharded(Parallel):
             self.root.set_reduce_scatter_unused_params(True)
 
     def start_step(self, count: int) -> int:
-        BufferCopy(self.module).restore_on_all_ranks(self.ranks)  # as DDP does
+        sync_buffers(self.module, self.ranks)  # as DDP does
         return int(self.ranks.all_reduce_max([count])[0])
 
     def gradient_sync(self, enabled: bool) -> AbstractContextManager[object]:
@@ -136,7 +135,7 @@ class FullySharded(Parallel):
     def _forward(self, batches: list[Any], phase: str | None) -> Any:
         self._is_padding = not batches
         self._latest = batches or self._latest or [self.spare()]
-        with self.sharding.turns.in_lockstep():
+        with self.sharding.turns.in_lockstep(phase):
             loss, weight, sums = self.root(partial(self._loss, phase))
         return (loss * 0, 0, {}) if self._is_padding else (loss, weight, sums)
 
@@ -171,6 +170,20 @@ class FullySharded(Parallel):
         for parameter, is_used in zip(self._parameters, votes, strict=True):
             if not is_used:
                 parameter.grad = None
+
+
+def _mesh(ranks: Ranks, count: int) -> DeviceMesh:
+    """From groups made here, since those of `init_device_mesh` would have torch's own timeout."""
+    kind, world = ranks.device.type, dist.group.WORLD
+    assert world is not None
+    if count == ranks.world_size:
+        return DeviceMesh.from_group(world, kind, mesh_dim_names=("shard",))
+    grid = torch.arange(ranks.world_size).view(-1, count)
+    groups: list[Any] = [
+        dist.new_subgroups_by_enumeration(rows.tolist(), ranks.timeout)[0]
+        for rows in (grid.T, grid)
+    ]
+    return DeviceMesh.from_group(groups, kind, grid, mesh_dim_names=("replicate", "shard"))
 
 
 def _own_modules(unit: nn.Module) -> Iterator[nn.Module]:

@@ -76,9 +76,3 @@ def start_sum(
         return sums
 
     return wait
-
-
-def sync_buffers(module: nn.Module, ranks: Ranks) -> None:
-    """Gives every rank the buffers of rank 0."""
-    for buffer in module.buffers() if ranks.world_size > 1 else ():
-        dist.broadcast(buffer, 0)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import distributed as dist
 
+from evenstep.containers import map_tensors
 from evenstep.errors import SharedError, UserError
 from evenstep.serialization import load
 
@@ -20,7 +21,7 @@ from evenstep.serialization import load
 HOST_TIMEOUT = timedelta(hours=6)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Ranks:
     rank: int = 0
     world_size: int = 1
@@ -29,6 +30,9 @@ class Ranks:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     host_group: dist.ProcessGroup | None = None  # gloo, so that its collectives wait for no GPU
     store: dist.Store | None = None  # torchrun's, which answers even while the ranks hang
+    timeout: timedelta | None = None  # launch.collective_timeout
+    _wait_limit: timedelta | None = field(default=None, init=False)
+    _failure: UserError | None = field(default=None, init=False)
 
     @property
     def is_rank_zero(self) -> bool:
@@ -72,7 +76,9 @@ class Ranks:
         if self.world_size == 1:
             return values
         tensor = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.host_group)
+        if self._failure is not None:  # a rank that comes late would answer the wrong call
+            raise self._failure
+        self._wait(dist.all_reduce(tensor, dist.ReduceOp.MAX, self.host_group, async_op=True))
         return tensor.tolist()
 
     def barrier(self) -> None:
@@ -95,11 +101,36 @@ class Ranks:
         for is_users, message in filter(None, self.all_gather(news)):
             raise (SharedError(message) if is_users else Crashed()) from mine
 
+    @contextmanager
+    def with_timeout(self) -> Iterator[None]:
+        """Inside, `timeout` holds on the host too. Each call above starts with `all_reduce_max`."""
+        self._wait_limit = self.timeout
+        try:
+            yield
+        finally:
+            self._wait_limit = None
+
+    def _wait(self, work: Any) -> None:
+        if self._wait_limit is None:
+            work.wait()
+            return
+        try:
+            work.wait(self._wait_limit)
+        except RuntimeError as error:
+            if work.is_completed():  # so it has failed, as when a rank has died
+                raise
+            self._failure = UserError(
+                f"rank {self.rank} has waited for launch.collective_timeout="
+                f"{self._wait_limit.total_seconds():g}seconds, and another has not come.\nRaise "
+                "it, or set a shorter launch.stall_limit, which says where that rank is stuck."
+            )
+            raise self._failure from error
+
     def _serialized(self, value: Any) -> tuple[torch.Tensor, list[int]]:
         """The value's bytes, and how many every rank has. None has no bytes."""
         mine = torch.empty(0, dtype=torch.uint8)
         if value is not None:
-            torch.save(value, buffer := io.BytesIO())
+            torch.save(map_tensors(value, _plain), buffer := io.BytesIO())
             mine = torch.frombuffer(bytearray(buffer.getvalue()), dtype=torch.uint8)
         sizes = self.all_reduce_max([len(mine) * (r == self.rank) for r in range(self.world_size)])
         return mine, list(map(int, sizes))
@@ -113,6 +144,12 @@ class Crashed(Exception):
             ranks.barrier()  # fails when that rank has reported its error and exited
         error = self.__cause__ or self
         raise error from error.__cause__
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    """`weights_only=True` refuses a subclass, such as torchvision's BoundingBoxes."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return tensor if is_plain else tensor.as_subclass(torch.Tensor)
 
 
 def _deserialized(content: torch.Tensor) -> Any:
@@ -178,4 +215,4 @@ def join(how: Joining, store: dist.Store | None) -> Ranks:
         # Python, which they do to free a finished collective's tensors. So let them finish.
         os.register_at_fork(before=lambda: time.sleep(0.02))
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return Ranks(rank, world_size, local_rank, local_size, device, host_group, store)
+    return Ranks(rank, world_size, local_rank, local_size, device, host_group, store, timeout)

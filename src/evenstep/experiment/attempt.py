@@ -112,7 +112,7 @@ def run_attempt(job: Job, ranks: Ranks, on_hang: Callable[[Exception], None]) ->
             return train_to_outcome(experiment, run, folder, fell_back or is_fork)
 
 
-def _pruning(job: Job, ranks: Ranks) -> Callable[[int, float], bool]:
+def _pruning(job: Job, ranks: Ranks) -> Callable[[int, float | None], bool]:
     if not ranks.is_rank_zero:
         return lambda *_: False
     return pruning_check(Path(job.sweep or ""), job.trial or 0, job.config["search"]["pruner"])

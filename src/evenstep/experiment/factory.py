@@ -38,7 +38,7 @@ from evenstep.sources.splits import Splits, choose_splits
 from evenstep.training import Task
 from evenstep.training.backends import torch_switches
 from evenstep.training.first_weights import FirstWeights, build_on_meta
-from evenstep.training.gpu import fused_options, with_channels_last
+from evenstep.training.gpu import kernel_options, with_channels_last
 from evenstep.training.optimization import check_needs_no_closure
 from evenstep.training.optimizer_specs import OptimizerSpec, read_specs
 from evenstep.training.pipeline import Pipeline, build_pipeline, check_sampler_for_iterable
@@ -191,8 +191,9 @@ class Factory:
     def optimizer(
         self, spec: OptimizerSpec, groups: list[dict[str, Any]], is_sparse: bool = False
     ) -> torch.optim.Optimizer:
-        fused = fused_options(target_of(spec.node, spec.key), spec.node, groups, is_sparse)
-        make = instantiate({**spec.node, **fused, "_partial_": True}, spec.key)
+        parameters = [each for group in groups for each in group["params"]]
+        kernels = kernel_options(target_of(spec.node, spec.key), spec.node, parameters, is_sparse)
+        make = instantiate({**spec.node, **kernels, "_partial_": True}, spec.key)
         with config_errors(spec.key):
             try:
                 optimizer = make(groups or [{"params": []}])  # a hook may unfreeze its parameters

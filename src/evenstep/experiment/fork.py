@@ -1,6 +1,7 @@
 """What a new run takes over from its parent."""
 
 import bisect
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from evenstep.clock import Plateau
 from evenstep.config import identity
 from evenstep.config.saved import SavedRun
-from evenstep.errors import UserError
+from evenstep.errors import SharedError, UserError
 from evenstep.experiment.checks.leaks import check_unseen
 from evenstep.experiment.wiring import Experiment
 from evenstep.sources.contents import Contents, changes
@@ -33,9 +34,11 @@ def inherit(
     if parent.folder.path.resolve() == Path(experiment.factory.job.folder).resolve():
         raise UserError("parent.run is this run's own folder. Use another hydra.run.dir.")
     path = Checkpoints(parent.folder.path).named(wanted.checkpoint)
-    theirs = completed(
-        read_checkpoint(path, only_weights=wanted.take == "weights"), experiment.model
-    )
+    theirs = read_checkpoint(path, only_weights=wanted.take == "weights")
+    theirs = completed(theirs, {"model": experiment.model})
+    if (task := experiment.modes.roots.get("task")) is not None:
+        with suppress(SharedError):  # another task's frozen weights are its own
+            theirs = completed(theirs, {"task": task})
     origin = {"run": wanted.run, "id": parent.metadata["id"], "checkpoint": path.name}
     origin |= {"step": theirs["step"], "take": wanted.take}
 

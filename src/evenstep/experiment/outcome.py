@@ -27,7 +27,7 @@ def train_to_outcome(
     experiment: Experiment, run: Run, folder: RunFolder, save_first: bool
 ) -> Outcome:
     try:
-        with explained_errors(experiment.factory):
+        with explained_errors(experiment.factory), run.ranks.with_timeout():
             if save_first:
                 run.save()
             status = train(run)

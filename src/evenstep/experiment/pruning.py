@@ -37,8 +37,8 @@ def study_storage(sweep: Path) -> Any:
     return JournalStorage(journal.JournalFileBackend(str(sweep / "study.log")))
 
 
-def pruning_check(sweep: Path, number: int, pruner: Any) -> Callable[[int, float], bool]:
-    """The function takes the number of a validation, and its score."""
+def pruning_check(sweep: Path, number: int, pruner: Any) -> Callable[[int, float | None], bool]:
+    """The function takes the number of a validation, and its score, or None to report none."""
     import optuna
 
     storage = study_storage(sweep)
@@ -46,10 +46,14 @@ def pruning_check(sweep: Path, number: int, pruner: Any) -> Callable[[int, float
     study_id = storage.get_study_id_from_name(STUDY)
     trial = optuna.Trial(study, storage.get_trial_id_from_study_id_trial_number(study_id, number))
 
-    def should_prune(validation: int, score: float) -> bool:
-        with warnings.catch_warnings():  # after a kill, a validation may come a second time
-            warnings.filterwarnings("ignore", ".*already reported")
-            trial.report(score, validation)
-        return trial.should_prune()
+    def should_prune(validation: int, score: float | None) -> bool:
+        # The study keeps the verdict, since a pruner that is asked twice may change its mind.
+        if score is not None and trial.user_attrs.get("pruned_at") != validation:
+            with warnings.catch_warnings():  # after a kill, a validation may come a second time
+                warnings.filterwarnings("ignore", ".*already reported")
+                trial.report(score, validation)
+            if trial.should_prune():
+                trial.set_user_attr("pruned_at", validation)
+        return trial.user_attrs.get("pruned_at") == validation
 
     return should_prune

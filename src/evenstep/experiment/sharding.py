@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from evenstep.config.instantiate import target_of
 from evenstep.distributed.blocks import Blocks, find_blocks
 from evenstep.errors import UserError
 from evenstep.experiment.factory import Factory
@@ -110,6 +111,11 @@ def _check_parameters(roots: Roots, blocks: Blocks) -> None:
 def _check_optimizers(factory: Factory) -> None:
     """A step on one small weight shows whether the state can be sharded as the weights are."""
     for spec in factory.optimizer_specs().values():
+        if spec.node.get("fused") and target_of(spec.node, spec.key) is torch.optim.SGD:
+            raise UserError(
+                f"parallel=fsdp cannot be combined with {spec.key}.fused=true, since torch has no "
+                "fused SGD for sharded weights.\nLeave the key out."
+            )
         weight, state = nn.Parameter(torch.ones(4, 6)), {}
         weight.grad = torch.ones(4, 6)
         with suppress(Exception):  # it may need the real parameters, which step 1 then shows

@@ -1,6 +1,7 @@
 """A finished or stopped run's weights, back in its model."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,16 @@ from evenstep.errors import UserError
 from evenstep.experiment.factory import Factory
 from evenstep.sources.kinds import length_of
 from evenstep.training.checkpoints import WEIGHTS, Checkpoints, read_checkpoint
+from evenstep.training.learner import Learner
 from evenstep.training.modules import deep_copy, load_module_state
-from evenstep.training.only_trained import completed
+from evenstep.training.only_trained import LEFT_OUT, completed
+from evenstep.training.restoring import for_this_rank
 from evenstep.training.run import Run
 from evenstep.training.shard_files import in_memory
 from evenstep.training.task import Task, module_of
 from evenstep.training.validation import Scores
 
-_KEPT = (*WEIGHTS, "step", "buffers", "best", "left_out", "data", "stream", "weights_hash")
+_KEPT = (*WEIGHTS, "step", "buffers", "best", *LEFT_OUT.values(), "data", "stream", "weights_hash")
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,7 @@ class Trained:
     def read(cls, run: Path, checkpoint: str | None) -> "Trained":
         """With no checkpoint named, `best.pt` if there is one, and else `last.pt`."""
         path = Checkpoints(run).named_or_best(checkpoint)
-        state = read_checkpoint(path, only_weights=True)
-        return cls(path, in_memory({key: state[key] for key in _KEPT}))
+        return cls(path, in_memory(_weights_in(path)))
 
     def load(
         self, model: nn.Module, task: Task | None, device: torch.device
@@ -65,8 +67,11 @@ class Trained:
 
     def _filled(self, module: nn.Module, key: str, device: torch.device, copy: bool) -> nn.Module:
         module = deep_copy(module, "ema_decay") if copy else module
-        buffers = self.state["buffers"].get("task" if key == "task" else "model", ())
-        state = self.state if key == "task" else completed(self.state, module)
+        owner = "task" if key == "task" else "model"
+        buffers, state = (
+            self.state["buffers"].get(owner, ()),
+            completed(self.state, {owner: module}),
+        )
         try:
             module.train()  # as it was saved, which matters to layers that merge weights in eval()
             load_module_state(module.to(device), state[key], buffers)
@@ -76,17 +81,29 @@ class Trained:
         return module
 
 
-def score_test_split(factory: Factory, run: Run) -> Scores:
+def score_test_split(factory: Factory, another_learner: Callable[[], Learner], run: Run) -> Scores:
     """`test_at_end`: what `evenstep eval --split test` gives, on all ranks."""
-    ranks, found = run.ranks, None
+    ranks, path, state = run.ranks, Path(), None
     with ranks.share_errors():
         dataset = factory.test_set()
         if ranks.is_rank_zero:
-            trained = Trained.read(Path(factory.job.folder), None)
-            run.tracker.console.info(f"Scoring {trained.describe('model')}, on the test split.")
-            found = str(trained.path), trained.state
-    path, state = ranks.broadcast(found)  # the other nodes may not see the folder
-    task, augment = factory.task(), factory.augment(factory.plan(length_of(factory.splits.train)))
-    models = Trained(Path(path), state).load(factory.model(), task, ranks.device)
-    validation = factory.validation(dataset, "test", augment, task)
-    return validation.score(models, run.watchdog.beat)
+            path = Checkpoints(Path(factory.job.folder)).named_or_best(None)
+            state = _weights_in(path)
+            described = Trained(path, state).describe("model")
+            run.tracker.console.info(f"Scoring {described}, on the test split.")
+    augment = factory.augment(factory.plan(length_of(factory.splits.train)))
+    if run.learner.sharding is None:
+        # Rank 0 sends it, since the other nodes may not see the folder.
+        trained, task = Trained(path, ranks.broadcast(in_memory(state))), factory.task()
+        models = trained.load(factory.model(), task, ranks.device)
+        return factory.validation(dataset, "test", augment, task).score(models, run.watchdog.beat)
+    learner = another_learner()  # whose shards take the room that the gradients had
+    learner.load_weights(completed(for_this_rank(state, None, learner), learner.modules))
+    validation = factory.validation(dataset, "test", augment, learner.task)
+    with learner.evaluating() as models:
+        return replace(validation, around=learner.independently).score(models, run.watchdog.beat)
+
+
+def _weights_in(path: Path) -> dict[str, Any]:
+    state = read_checkpoint(path, only_weights=True)
+    return {key: state[key] for key in _KEPT}

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -49,14 +50,8 @@ def build_experiment(factory: Factory, only_to_plan: bool = False) -> "Experimen
     lr_curve = factory.lr_curve(plan)
     augment = factory.augment(plan)
     pipeline = factory.pipeline(splits.train, plan, augment)
-    model = factory.model(leave_on_meta=only_to_plan or _is_sharded(factory))
-    if settings.sync_batchnorm and factory.world_size > 1:
-        model = with_sync_batchnorm(model)
-    task = factory.task()
-    initialize_lazy_modules(model, task, factory, pipeline)
-    roots = roots_of(model, module_of(task))
-    grouping = Grouping(settings.param_groups, roots, factory.optimizer_specs())
-    modes = Modes(roots, settings.keep_in_eval)
+    parts = _build_modules(factory, pipeline, leave_on_meta=only_to_plan or _is_sharded(factory))
+    task = parts["task"]
     validated = splits.validated if can_evaluate(task) else {}
     return Experiment(
         factory,
@@ -65,15 +60,32 @@ def build_experiment(factory: Factory, only_to_plan: bool = False) -> "Experimen
         plan,
         lr_curve,
         pipeline,
-        model,
-        task,
-        grouping,
-        modes,
-        blocks_of(roots, factory),
-        [factory.validation(each, name, augment, task) for name, each in validated.items()],
-        Best(settings.best, task, plan),
-        Hooks(original(task), factory.callbacks(plan), settings.seed, factory.ranks.device),
+        validations=[
+            factory.validation(each, name, augment, task) for name, each in validated.items()
+        ],
+        best=Best(settings.best, task, plan),
+        hooks=Hooks(original(task), factory.callbacks(plan), settings.seed, factory.ranks.device),
+        **parts,
     )
+
+
+def _build_modules(factory: Factory, pipeline: Pipeline, leave_on_meta: bool) -> dict[str, Any]:
+    """The model, the task, and the other fields of an `Experiment` that refer to them."""
+    settings = factory.settings
+    model, task = factory.model(leave_on_meta), factory.task()
+    initialize_lazy_modules(model, task, factory, pipeline)
+    if settings.sync_batchnorm and factory.world_size > 1:
+        model = with_sync_batchnorm(model)
+        if (module := module_of(task)) is not None:
+            with_sync_batchnorm(module)
+    roots = roots_of(model, module_of(task))
+    return {
+        "model": model,
+        "task": task,
+        "grouping": Grouping(settings.param_groups, roots, factory.optimizer_specs()),
+        "modes": Modes(roots, settings.keep_in_eval),
+        "blocks": blocks_of(roots, factory),
+    }
 
 
 def build_run(experiment: "Experiment", console: Console, watchdog: Watchdog) -> Run:
@@ -86,6 +98,7 @@ def build_run(experiment: "Experiment", console: Console, watchdog: Watchdog) ->
     data = Data(classes_of(splits.train), augment, lambda: factory.first_batch(shown, augment, 16))
     if learner.sharding is not None:
         experiment.hooks.around = learner.independently
+    test = partial(score_test_split, factory, partial(_another_learner, experiment))
     return Run(
         ranks,
         plan,
@@ -100,7 +113,7 @@ def build_run(experiment: "Experiment", console: Console, watchdog: Watchdog) ->
         experiment.hooks,
         Context(plan, learner, tracker, folder, data),
         pipeline.fingerprint,
-        partial(score_test_split, factory) if settings.test_at_end else None,
+        test if settings.test_at_end else None,
     )
 
 
@@ -108,7 +121,7 @@ def build_learner(experiment: "Experiment") -> Learner:
     factory, grouping, modes = experiment.factory, experiment.grouping, experiment.modes
     for block in experiment.blocks.values():
         if factory.settings.parallel.activation_checkpointing:
-            recompute(block)
+            recompute(block, factory.ranks.device)
     sharded = None
     if _is_sharded(factory):
         sharded = shard(modes.roots, experiment.blocks, factory, experiment.pipeline)
@@ -124,6 +137,12 @@ def build_learner(experiment: "Experiment") -> Learner:
         optimizations[name] = Optimization(name, optimizer, grouping, spec.lr)
     parts = experiment.task, modes, grouping, optimizations, experiment.lr_curve
     return Learner(*parts, factory.settings, factory.ranks, sharded)
+
+
+def _another_learner(experiment: "Experiment") -> Learner:
+    """With a sharded model of its own, as it is built."""
+    parts = _build_modules(experiment.factory, experiment.pipeline, leave_on_meta=True)
+    return build_learner(replace(experiment, **parts))
 
 
 def _is_sharded(factory: Factory) -> bool:

@@ -31,6 +31,11 @@ _NOT_STARTED = "Stopped before training began."
 _SECONDS_BEFORE_SIGKILL = 5  # for the ranks that outlive a failed one
 # Otherwise glibc keeps the memory of each block that FSDP has gathered and freed.
 _RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**20)}
+_ADVICE: dict[int, str] = {
+    signal.SIGKILL: "If memory ran out, set a smaller micro_batch_size.",
+    signal.SIGABRT: "NCCL ends a rank so once it has waited for launch.collective_timeout. To see "
+    "which rank is stuck, and where, set a shorter launch.stall_limit.",
+}
 
 
 class _StoppedEarly(BaseException):
@@ -162,7 +167,7 @@ class _Launcher:
             number = min(signals, key=lambda number: number in STOP_SIGNALS)
             error = (
                 f"rank {signals[number]} was killed by {signal.Signals(number).name}.\n"
-                "If memory ran out, set a smaller micro_batch_size. With launch.max_restarts, a "
+                f"{_ADVICE.get(number, 'Its own output is above.')} With launch.max_restarts, a "
                 "run resumes from its checkpoint."
             )
             print(f"Error: {error}", file=sys.stderr)

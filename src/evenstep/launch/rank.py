@@ -51,13 +51,15 @@ def run_rank(make_job: Callable[[], "Job"], exchange: Path | None = None) -> "Ou
     from evenstep.distributed.ranks import join, torchrun_store
     from evenstep.experiment.work import do_job
     from evenstep.launch.callbacks import with_job_callbacks
+    from evenstep.launch.handshake import agree_on_attempt
 
     shared_store = torchrun_store()
-    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     if shared_store.check(["evenstep/outcome"]):  # torchrun took exit status 75 for a crash
         return Outcome(**json.loads(shared_store.get("evenstep/outcome")))
     # After a restart, the addresses that the dead ranks left in the store would mislead gloo.
-    store = dist.PrefixStore(f"evenstep/{restarts}", shared_store)
+    place = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    number = agree_on_attempt(dist.PrefixStore("evenstep", shared_store), *place)
+    store = dist.PrefixStore(f"evenstep/{number}", shared_store)
     failure = _Failure(store, shared_store, exchange)
 
     def attempt() -> Outcome:

@@ -165,12 +165,13 @@ class Dali(Loader):
                 inputs, count, layout=layouts, cycle="raise"
             )
             window = {"start": corners, "shape": shapes, "axes": [0, 1]}
-            where = "mixed" if on_gpu else "cpu"
+            # Without it a GPU upsamples colours otherwise than every CPU decoder.
+            decoding = {"device": "mixed" if on_gpu else "cpu", "jpeg_fancy_upsampling": True}
             if self.has_files and self.resizes:
-                images = fn.decoders.image_slice(images, device=where, **window)
+                images = fn.decoders.image_slice(images, **decoding, **window)
             else:
                 if self.has_files:
-                    images = fn.decoders.image(images, device=where)
+                    images = fn.decoders.image(images, **decoding)
                 images = images.gpu() if on_gpu else images
                 images = fn.slice(images, out_of_bounds_policy="pad", **window)
             if self.resizes:

@@ -3,11 +3,19 @@
 Its loops are shaped for the vectorizer: whole rows, with unsigned indexes and no branch inside.
 """
 
+from collections.abc import Callable
+
 import numba
 import numpy as np
 
 _index = np.uintp
-_compiled = numba.njit(cache=True, nogil=True)
+
+
+def _compiled(function: Callable[..., None]) -> Callable[..., None]:
+    try:
+        return numba.njit(cache=True, nogil=True)(function)
+    except RuntimeError:  # neither the install nor a home folder can hold the cache
+        return numba.njit(nogil=True)(function)
 
 
 def gather(

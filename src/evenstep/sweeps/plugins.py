@@ -32,6 +32,13 @@ def plugin_of(job: Job, kind: str) -> str | None:
 
 
 def run_through_plugins(request: Request, sample: Job) -> int:
+    for key in ("nodes", "tasks_per_node"):
+        if (count := sample.hydra["launcher"].get(key) or 1) > 1:
+            raise UserError(
+                f"hydra.launcher.{key}={count} would start each job {count} times over.\nLeave it "
+                "at 1: a job takes all the GPUs of its node. For several nodes, use "
+                "scripts/slurm.sh."
+            )
     # A sweeper plugin picks its jobs as it goes, so only one can be checked beforehand.
     jobs = [] if plugin_of(sample, "sweeper") else compose(request)
     if not jobs:

@@ -15,9 +15,9 @@ from evenstep.serialization import load, with_numpy, without_numpy
 from evenstep.storage import link, replacing, require_format
 from evenstep.training.shard_files import ShardFolder
 
-FORMAT = 2
-# What format 2 added, as a format 1 checkpoint would have it.
-_ADDED_IN_2: dict[str, Any] = {
+FORMAT = 3
+# What later formats added, as an earlier checkpoint would have it.
+_ADDED: dict[str, Any] = {
     "numpy": [],
     "buffers": {},
     "optimizer_layout": None,
@@ -35,6 +35,7 @@ _ADDED_IN_2: dict[str, Any] = {
     "stopped": False,
     "plateau": [],
     "shards": None,
+    "task_left_out": {},
 }
 WEIGHTS = ("model", "ema", "task")  # the keys of state dicts of modules
 SHARDS = "shards"  # the folder that has a folder of shards for each save under FSDP
@@ -62,7 +63,7 @@ def read_checkpoint(path: Path, verify: bool = True, only_weights: bool = False)
     except Exception as error:  # a flipped bit can surface as nearly anything
         raise DamagedCheckpoint(f"{path} is damaged.") from error
     require_format(path, state, FORMAT)
-    state = _ADDED_IN_2 | state
+    state = _ADDED | state
     state = with_numpy(state, state.pop("numpy"))
     if (shards := state["shards"]) is None:
         return state

@@ -14,9 +14,9 @@ import torch
 from torch import distributed as dist
 from torch import nn
 
-from evenstep.distributed.buffers import BufferCopy
+from evenstep.distributed.buffers import BufferCopy, sync_buffers
 from evenstep.distributed.exchange import Exchange, Gradients, make_buckets
-from evenstep.distributed.parallel import Number, sync_buffers
+from evenstep.distributed.parallel import Number
 from evenstep.distributed.ranks import Ranks
 from evenstep.distributed.tree import Node, push, walk
 from evenstep.errors import UserError
@@ -24,6 +24,7 @@ from evenstep.loaders.base import Loaded
 from evenstep.rng import seed_globals
 from evenstep.samplers.slicing import share
 from evenstep.training.accumulation import constant, forward_purpose
+from evenstep.training.gpu import failed_allocations
 from evenstep.training.step_config import HALF_TYPES, StepConfig
 from evenstep.training.task import Sums, TaskForward
 
@@ -68,6 +69,7 @@ class ExactAccumulator:
         # Each rank fills in its own rows, so adding the tables up rounds nothing.
         table = torch.zeros(step.total, 2, dtype=torch.float64, device=device)
         before, kept, all_sums = BufferCopy(self.module), None, []
+        failures = failed_allocations(device)
         for number in mine:
             micro_batch, batch = next(micro_batches)
             seed_globals(
@@ -88,6 +90,12 @@ class ExactAccumulator:
                 push(step.stack, Node(number, 1), _taken(self.parameters), step.total, _add)
                 kept = BufferCopy(self.module) if number == 0 else kept
                 before.restore()
+        if failed_allocations(device) != failures:
+            raise UserError(
+                "the GPU ran out of memory within a step, and torch went on, perhaps with a kernel "
+                "that rounds otherwise. exact=true cannot then keep its bits.\nFree some memory, "
+                "or set parallel.activation_checkpointing=true, and resume."
+            )
         if not mine:
             self.scaler.scale(table)  # the scaler sets itself up at its first use
             step.start_sum(table)

@@ -1,14 +1,17 @@
 """What makes a model and its optimizer fast on GPUs."""
 
+import inspect
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from evenstep.distributed.dtensors import is_dtensor
 from evenstep.errors import UserError
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+_FUSED = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 
 
 def with_channels_last(model: nn.Module) -> nn.Module:
@@ -19,26 +22,43 @@ def with_channels_last(model: nn.Module) -> nn.Module:
     return model
 
 
-def with_sync_batchnorm(model: nn.Module) -> nn.Module:
-    for name, module in model.named_modules():
+def with_sync_batchnorm(root: nn.Module) -> nn.Module:
+    """It converts the parts in place, so only a root that is a BatchNorm itself is replaced."""
+    for name, module in root.named_modules():
         if isinstance(module, BATCH_NORMS) and type(module).forward is not nn.BatchNorm2d.forward:
             raise UserError(
                 f"sync_batchnorm=true would drop what {name}, a {type(module).__name__}, does "
                 "besides normalizing.\nConvert the model in its _target_, as with timm's "
                 "convert_sync_batchnorm, and leave sync_batchnorm off."
             )
-    return nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    return nn.SyncBatchNorm.convert_sync_batchnorm(root)
 
 
-def fused_options(
-    kind: Any, node: dict[str, Any], groups: list[dict[str, Any]], is_sparse: bool
+def kernel_options(
+    kind: Any, node: dict[str, Any], parameters: list[nn.Parameter], is_sparse: bool
 ) -> dict[str, bool]:
-    """torch's own optimizers are fused on CUDA, unless the config has `fused` or `foreach`."""
-    parameters = [each for group in groups for each in group["params"]]
-    fits = parameters and all(each.is_cuda and each.is_floating_point() for each in parameters)
-    is_free = not (is_sparse or node.get("dampening") or {"fused", "foreach"} & node.keys())
-    is_known = kind in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
-    return {"fused": True} if fits and is_free and is_known else {}
+    """`fused` or `foreach` for one of torch's optimizers, unless the config has either."""
+    is_torchs = getattr(kind, "__module__", "").startswith("torch.optim")
+    if not (parameters and is_torchs) or is_sparse or {"fused", "foreach"} & node.keys():
+        return {}
+    is_real = all(each.is_floating_point() for each in parameters)
+    can_fuse = is_real and kind in _FUSED and not node.get("dampening")
+    if not any(map(is_dtensor, parameters)):
+        return {"fused": True} if can_fuse and all(each.is_cuda for each in parameters) else {}
+    # Few of these kernels take sharded weights. torch's own choice follows the device, so it is
+    # made here, alike for a CPU and a GPU.
+    if kind is torch.optim.SGD:
+        return {"foreach": True}
+    if can_fuse:
+        return {"fused": True}
+    return {"foreach": False} if "foreach" in inspect.signature(kind).parameters else {}
+
+
+def failed_allocations(device: torch.device) -> int:
+    """How often the GPU has run out of memory, also where torch has caught the error itself."""
+    return (
+        torch.cuda.memory_stats_as_nested_dict(device)["num_ooms"] if device.type == "cuda" else 0
+    )
 
 
 def prepare_fused(optimizer: torch.optim.Optimizer) -> None:

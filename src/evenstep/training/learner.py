@@ -11,13 +11,14 @@ from torch import nn
 
 from evenstep.clock.lr import Curve
 from evenstep.clock.schedulers import TorchScheduler
+from evenstep.distributed.buffers import sync_buffers
 from evenstep.distributed.dtensors import local
-from evenstep.distributed.parallel import sync_buffers
 from evenstep.distributed.ranks import Ranks
 from evenstep.loaders.base import Loaded
 from evenstep.training.ema import EMA, ShardedEMA
 from evenstep.training.modes import Modes
 from evenstep.training.modules import buffer_names, load_module_state
+from evenstep.training.only_trained import completed
 from evenstep.training.optimization import Optimization
 from evenstep.training.param_groups import Grouping
 from evenstep.training.phase import Phase
@@ -72,7 +73,7 @@ class Learner:
                 EMA(self.model, decay) if twin is None else ShardedEMA(self.model, decay, twin)
             )
         if config.compile:
-            forward.model = torch.compile(self.model, mode=config.compile_mode)  # type: ignore[assignment]
+            forward.model = torch.compile(self.model, mode=config.safe_compile_mode)  # type: ignore[assignment]
 
     def update(
         self, step: int, micro_batches: Iterator[Loaded], count: int, records: int, next_log: int
@@ -165,15 +166,19 @@ class Learner:
             "phases": phases,
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["in_eval"] is not None:  # first, for layers that merge weights in eval()
-            self.modes.restore(state["in_eval"])
+    def load_weights(self, state: dict[str, Any]) -> None:
         for name, module in self.modules.items():
             if state[name] is not None:
                 load_module_state(module, state[name], state["buffers"].get(name, ()))
         if self.ema is not None:
             buffers = state["buffers"].get("model", ())
             self.ema.load_state_dict(state["ema"] or state["model"], buffers)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = completed(state, self.modules)
+        if state["in_eval"] is not None:  # before loading, for layers that merge weights in eval()
+            self.modes.restore(state["in_eval"])
+        self.load_weights(state)
         for name, each in self.optimizations.items():
             each.load_state_dict(state if name == MAIN else state["optimizers"][name])
         for phase in self.phases:

@@ -12,6 +12,9 @@ def train(run: Run) -> Status:
         run.start()
         if run.step == 0:
             run.tracker.log(0, run.validate() if plan.validates_first else {})
+        run.ask_pruner(None)  # it may have been killed as it was being pruned
+        if run.pruned:
+            return "pruned"
         if run.validation_pending and not finish_step(run):
             return "pruned" if run.pruned else "interrupted"
 

@@ -111,9 +111,10 @@ class Optimization:
         self._take_in_new_groups()
         if layout != self._layout():
             saved = regrouped(saved, layout, self._layout(), self.optimizer.state_dict())
-        if "fused" in self.optimizer.defaults:  # which follows the device, and not the checkpoint
-            fused = {"fused": self.optimizer.defaults["fused"]}
-            saved = saved | {"param_groups": [each | fused for each in saved["param_groups"]]}
+        # These follow the device and the sharding, and not the checkpoint.
+        kernels = {k: v for k, v in self.optimizer.defaults.items() if k in ("fused", "foreach")}
+        if kernels:
+            saved = saved | {"param_groups": [each | kernels for each in saved["param_groups"]]}
         self.optimizer.load_state_dict(saved)
         prepare_fused(self.optimizer)
         if state["train_weights"] is not None:

@@ -22,7 +22,6 @@ from evenstep.training.hooks import Hooks
 from evenstep.training.learner import Learner
 from evenstep.training.loss_meter import Diverged
 from evenstep.training.modules import keeping_their_parts
-from evenstep.training.only_trained import completed
 from evenstep.training.saving import Saver
 from evenstep.training.stopping import Stop
 from evenstep.training.validation import Scores, Validation
@@ -50,7 +49,7 @@ class Run:
     next_log: int = 0
     validation_pending: bool = False  # this step's validation was interrupted, and is still to do
     stopped: bool = False  # by a hook
-    should_prune: Callable[[int, float], bool] | None = None  # in a search; rank 0's answer counts
+    should_prune: Callable[[int, float | None], bool] | None = None  # in a search, on rank 0
     pruned: bool = False
     check_sums: Callable[[dict[str, float]], None] | None = None  # on rank 0, of what was logged
 
@@ -133,11 +132,13 @@ class Run:
             curve.follow([*curve.scores, scores.get(self.best.metric, math.nan)], self.best.mode)
         return self.best.consider(self.step, scores)
 
-    def ask_pruner(self, scores: dict[str, float]) -> None:
+    def ask_pruner(self, scores: dict[str, float] | None) -> None:
+        """With no scores, it asks what was decided at the latest validation."""
         if self.should_prune is not None:
             number = self.plan.validation.count_until(self.step)
+            score = None if scores is None else scores.get(self.best.metric, math.nan)
             with self.ranks.share_errors():
-                answer = self.should_prune(number, scores.get(self.best.metric, math.nan))
+                answer = self.should_prune(number, score)
             self.pruned = self.ranks.broadcast(answer)
 
     def check_state_is_loadable(self) -> None:
@@ -223,7 +224,7 @@ class Run:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.step, self.validation_pending = state["step"], state["owes_validation"]
-        self.learner.load_state_dict(completed(state, self.learner.model))
+        self.learner.load_state_dict(state)
         self.best.load_state_dict(state["best"])
         self.tracker.load_state_dict(state["tracker"])
         self.hooks.load_state_dict(state["callbacks"])

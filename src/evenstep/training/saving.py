@@ -78,7 +78,7 @@ class Saver:
         self.is_sharded = learner.sharding is not None
         self.mirror: Mirror | None = None
         self.writers = Ranks(rank=ranks.rank)
-        self._frozen = hashes_of_frozen(learner.model) if config.only_trained else {}
+        self._frozen = hashes_of_frozen(learner.modules) if config.only_trained else {}
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
         if learner.sharding is not None:
@@ -153,6 +153,8 @@ class Saver:
     ) -> None:
         """It takes the state out of `held`, so that the copy is freed as soon as it is written."""
         try:
+            if self.ranks.device.type == "cuda":  # a new thread starts on GPU 0
+                torch.cuda.set_device(self.ranks.device)
             with self.writers.share_errors():
                 self.tracker.flush(summary)
             state = without_unchanged(held.pop(), self._frozen, self.writers)

@@ -20,6 +20,9 @@ from evenstep.storage import sync_folder
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled.*single process")
 
+_FILES_FOR_A_RANK = 16
+_SMALL_FILE, _LARGE_FILE = 4 * 2**20, 256 * 2**20
+
 
 @dataclass(frozen=True)
 class ShardFolder:
@@ -40,7 +43,11 @@ class ShardFolder:
         for name, (path, tensor) in zip(names, found, strict=True):
             tensors[name] = tensor
             entries.append([path, name, list(tensor.shape), tensor.dtype])
-        writer = checkpoint.HuggingFaceStorageWriter(str(self.path), save_distributed=True)
+        writer = checkpoint.HuggingFaceStorageWriter(
+            str(self.path), _file_numbers(tensors, writers.world_size), save_distributed=True
+        )
+        # The tensors are on the host. Copying ahead would open a CUDA context on GPU 0.
+        writer.per_thread_copy_ahead = 0
         try:
             checkpoint.save(tensors, storage_writer=writer, process_group=writers.host_group)
         except checkpoint.CheckpointException as error:
@@ -121,6 +128,19 @@ def memory_of(tensor: torch.Tensor) -> Any:
     if own.layout != torch.strided or own.is_quantized or not own.numel():
         return id(tensor)
     return own.device, own.data_ptr(), tensor.shape, own.stride(), own.dtype
+
+
+def _file_numbers(tensors: dict[str, torch.Tensor], ranks: int) -> dict[str, int]:
+    """torch builds a file in memory, twice over, so each gets only a part of a rank's shard."""
+    sizes = {name: each.numel() * each.element_size() // ranks for name, each in tensors.items()}
+    limit = min(max(sum(sizes.values()) // _FILES_FOR_A_RANK, _SMALL_FILE), _LARGE_FILE)
+    numbers, number, filled = {}, 1, 0
+    for name, size in sizes.items():
+        if filled and filled + size > limit:
+            number, filled = number + 1, 0
+        numbers[name] = number
+        filled += size
+    return numbers
 
 
 def _checksum(path: Path) -> int:

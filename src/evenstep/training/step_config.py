@@ -11,6 +11,10 @@ from evenstep.training.param_groups import ParamGroups
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
+_WITHOUT_CUDA_GRAPHS: dict[CompileMode | None, CompileMode] = {
+    "reduce-overhead": "default",
+    "max-autotune": "max-autotune-no-cudagraphs",
+}
 _NO_CONTEXT = nullcontext()
 
 
@@ -45,6 +49,13 @@ class StepConfig:
             )
         if self.ema_decay is not None and not 0 < self.ema_decay < 1:
             raise UserError(f"ema_decay={self.ema_decay}, but it must be between 0 and 1, or null.")
+
+    @property
+    def safe_compile_mode(self) -> CompileMode | None:
+        """No CUDA graphs under accumulation, where a pass would overwrite earlier gradients."""
+        if self.micro_batch_size is None:
+            return self.compile_mode
+        return _WITHOUT_CUDA_GRAPHS.get(self.compile_mode, self.compile_mode)
 
     def autocast(self, device: torch.device) -> AbstractContextManager[object]:
         if self.precision == "fp32":

@@ -97,6 +97,8 @@ class Watchdog:
         stack = traceback.extract_stack(sys._current_frames()[watched])
         innermost = stack[-1]
         in_collective = "distributed" in innermost.filename or "backward" in innermost.name
+        if self.ranks.device.type == "cuda":  # NCCL's calls return at once, and a later one blocks
+            in_collective |= not torch.cuda.default_stream(self.ranks.device).query()
         if self.ranks.world_size > 1 and in_collective:
             who, where = self._ranks_that_others_wait_for(), "The other ranks are waiting."
         else:

@@ -47,7 +47,7 @@ def export_run(
             folder, header = Path(name), {"format": FORMAT}
             tokenizer = _tokenizer_of(saved.config)
             task, model = factory.task(), factory.model()
-            state = completed(trained.state, model)
+            state = completed(trained.state, {"model": model})
             model = trained.load(model, task, _CPU)["ema/" if weights == "ema" else ""]
             check = ExportCheck(factory, augment, task, model)
             if kind == "huggingface":
