@@ -60,6 +60,7 @@ checkpoint:
   background: true  # training waits only for a copy of the state in host memory
   gather: true  # under FSDP: put the whole weights into last.pt and best.pt
   remote: null  # a URL such as s3://bucket/run, to which the run is mirrored at each save
+  remote_code: false  # mirror code.diff too: the uncommitted changes, which may hold secrets
 
 parent:  # the run that this one is forked from
   run: null

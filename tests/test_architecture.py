@@ -23,7 +23,7 @@ LAYERS = [
         "spreadsheets",
         "thread_pools",
     ],
-    ["refusals", "interfaces", "storage", "serialization"],
+    ["refusals", "interfaces", "storage", "serialization", "secret_values"],
     ["clock", "distributed", "stores"],
     ["samplers"],
     ["sources"],

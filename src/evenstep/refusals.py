@@ -16,6 +16,7 @@ CHECKS = {
     "bit_depth": "an image would be reduced to 8 bits",
     "answers": "an example would lose its whole answer",
     "task_weights": "weights that the task holds would be neither trained nor saved",
+    "secrets": "the config spells out a password or a token",
     "best": "the best metric is not reported",
     "ranks": "records are mixed within a micro-batch, whose size follows the number of ranks",
 }

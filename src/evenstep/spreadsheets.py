@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 
 def csv_text(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -10,6 +10,12 @@ def csv_text(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     writer.writerow(map(_defused, headings))
     writer.writerows(map(_defused, row) for row in rows)
     return text.getvalue()
+
+
+def read_csv(lines: Iterable[str]) -> Iterator[list[str]]:
+    """What `csv_text` wrote, however long a cell is."""
+    csv.field_size_limit(2**31 - 1)
+    return csv.reader(lines)
 
 
 def _defused(value: object) -> object:

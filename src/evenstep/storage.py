@@ -2,9 +2,10 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -42,6 +43,25 @@ def link(source: Path, path: Path) -> None:
     partial.replace(path)
     partial.unlink(missing_ok=True)  # it stays if `path` was that file already
     sync_folder(path.parent)
+
+
+def remove_partial_files(folder: Path, pattern: str = "") -> None:
+    """What a killed process was writing. With the `pattern` "**/", also in the folders inside."""
+    for path in folder.glob(f"{pattern}.*.partial"):
+        if re.fullmatch(r"\..+\.\d+\.partial", path.name):
+            with suppress(OSError):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+@contextmanager
+def staging(folder: Path) -> Iterator[Path]:
+    """A hidden folder inside `folder`, for files that must all be whole before any is moved."""
+    stage = folder / f".staging.{os.getpid()}.partial"
+    stage.mkdir(parents=True, exist_ok=True)
+    try:
+        yield stage
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)
 
 
 def sync_folder(path: Path) -> None:

@@ -16,7 +16,7 @@ from evenstep.augment.policies import Policy
 from evenstep.augment.when import When, is_on
 from evenstep.clock.durations import DurationText, parse_duration
 from evenstep.clock.plan import Plan
-from evenstep.errors import UserError, require_at_least
+from evenstep.errors import UserError, require_at_least, require_at_most
 from evenstep.sources.images import image_tensor, input_of, with_input
 
 _ATTEMPTS = 10
@@ -86,6 +86,7 @@ class ResizedCrop(Normalize):
         if not isinstance(size, int):
             raise UserError(f"augment.size={size}, but crops are square. Set one number.")
         require_at_least("augment.size", size, 1)
+        require_at_most("augment.size", size, 8192)
         if interpolation not in ("bilinear", "bicubic"):
             raise UserError(f"augment.interpolation={interpolation}. Set bilinear or bicubic.")
         if val_mode not in ("center", "squash"):

@@ -10,7 +10,8 @@ OVERRIDES = """\
 Overrides are Hydra's: group=choice, key=value, +new.key=value.
   --multirun        a job for each of a=1,2 b=x,y
   --cfg job         print every key and its value
-  --config-dir DIR  more choices, which win over those here"""
+  --config-dir DIR  more choices, which win over those here
+  --trust           let a run from elsewhere call the code that its config names"""
 
 
 def overview(arguments: list[str]) -> str:

@@ -24,8 +24,12 @@ from evenstep.config.instantiate import target_of
 from evenstep.config.job import Job
 from evenstep.config.job_folders import JobFolders, job_name
 from evenstep.config.request import Request, key_of, quoted, refuse_url
+from evenstep.config.secrets import check_secrets, keeping_secrets
 from evenstep.config.trees import Config, flatten
 from evenstep.environment import environment
+from evenstep.errors import UserError
+from evenstep.refusals import ACCEPTED
+from evenstep.secret_values import PLACEHOLDER
 from evenstep.stores.url import refuse_keys_in
 
 _LINK = re.compile(r"[^$]*(\$\{(data:)?[\w.]+\}[^$]*)+")
@@ -142,19 +146,25 @@ def _job(composed: DictConfig, request: Request) -> Job:
             os.removedirs(folder)  # Hydra has made it already
         refuse_url(f"hydra.{'sweep' if is_sweep else 'run'}.dir", wanted)
     _register_users_resolvers(composed, request.workdir or str(started_in))
-    for group, key in _PATH_KEYS:
-        path = OmegaConf.select(composed, f"{group}.{key}")
-        if isinstance(path, str) and "://" not in path:
-            composed[group][key] = escaped(str(started_in / Path(path).expanduser()))
     typed = set(map(key_of, overrides))
     if "best.metric" in typed and "best.mode" not in typed:
         composed.best.mode = None  # a file's direction is that of the file's metric
-    config = cast(Config, OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
-    written = {
-        k: str(v) for k, v in flatten(cast(Config, OmegaConf.to_container(composed))).items()
-    }
+    with keeping_secrets(_as_written(composed)):
+        for group, key in _PATH_KEYS:
+            path = OmegaConf.select(composed, f"{group}.{key}")
+            if isinstance(path, str) and "://" not in path and not PLACEHOLDER.match(path):
+                composed[group][key] = escaped(str(started_in / Path(path).expanduser()))
+        config = cast(Config, OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
+    written = _as_written(composed)
     for key, value in flatten(config).items():
         refuse_keys_in(key, str(value))
+    try:
+        with environment({ACCEPTED: ",".join(map(str, config.get("accept") or ()))}):
+            check_secrets(config, written, request.saved_config)
+    except UserError:
+        with suppress(OSError):
+            folder.rmdir()
+        raise
     if is_sweep and isinstance(remote := OmegaConf.select(composed, "checkpoint.remote"), str):
         config["checkpoint"]["remote"] = f"{remote.rstrip('/')}/{folder.name}"
         del written["checkpoint.remote"]  # or a resume would follow the link again
@@ -174,6 +184,11 @@ def _job(composed: DictConfig, request: Request) -> Job:
         deadline=None if limit is None else time.time() + limit,
         hydra=hydra_node,
     )
+
+
+def _as_written(composed: DictConfig) -> dict[str, str]:
+    plain = cast(Config, OmegaConf.to_container(composed))
+    return {key: str(value) for key, value in flatten(plain).items()}
 
 
 def _register_users_resolvers(composed: DictConfig, workdir: str) -> None:

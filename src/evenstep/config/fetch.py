@@ -6,7 +6,7 @@ from pathlib import Path
 
 from evenstep.errors import UserError
 from evenstep.sources.index import cache_path
-from evenstep.storage import write_json
+from evenstep.storage import remove_partial_files, write_json
 from evenstep.stores.url import check_url
 from evenstep.tracking.mirror import download, mirrored_files, read_claim
 
@@ -32,6 +32,7 @@ def fetch_run(text: str, only_config: bool, folder: Path | None) -> Path:
         known = json.loads(record.read_bytes())
         if known["url"] != str(url) or (folder / ".lock").exists():
             raise UserError(f"{folder} holds another copy of a run. Use another hydra.run.dir.")
+        remove_partial_files(folder, "**/")
         held = known["files"]
         for name in held.keys() - files.keys():
             (folder / name).unlink(missing_ok=True)

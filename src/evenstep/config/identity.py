@@ -13,6 +13,7 @@ from typing import Any
 
 from evenstep.config.trees import Config, flatten
 from evenstep.names import is_under
+from evenstep.secret_values import may_stand_for
 
 _READER_KEYS = (
     *("splits", "top_level_classes", "encoding", "header", "image_dir", "extension"),
@@ -42,6 +43,7 @@ NEUTRAL: dict[str, Any] = {
     "checkpoint.background": True,
     "checkpoint.gather": True,
     "checkpoint.remote": None,
+    "checkpoint.remote_code": False,
     "parallel.kind": "ddp",
     "parallel.blocks": None,
     "parallel.min_block_size": 1_000_000,
@@ -116,7 +118,7 @@ NOT_IN_A_DIGEST = (
     *("hydra", "logger", "search", "resolvers", "accept"),
     *("launch.slots", "launch.max_restarts", "launch.time_limit", "launch.stall_limit"),
     *("launch.max_gpus", "launch.collective_timeout", "cudnn_benchmark", "channels_last"),
-    *("checkpoint.remote", "checkpoint.background", "dataset.cache_gb"),
+    *("checkpoint.remote", "checkpoint.remote_code", "checkpoint.background", "dataset.cache_gb"),
 )
 # And of these. They are in the digest of format 1, so such a job is found by its saved config.
 NOT_IN_A_JOB = (
@@ -234,5 +236,7 @@ def _canonical(flat: Config, resolve: Callable[[str], Any]) -> Config:
 
 
 def _is_same_value(old: Any, new: Any) -> bool:
-    """Absent, null and empty are alike, but 0 and false are values."""
+    """Absent, null and empty are alike, but 0 and false are values. No secret is compared."""
+    if may_stand_for(old, new) or may_stand_for(new, old):
+        return True
     return (old or None) == (new or None) and (old == 0) == (new == 0)

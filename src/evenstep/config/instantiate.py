@@ -19,9 +19,11 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from evenstep.config.hydra_runtime import escaped
 from evenstep.config.identity import current_target
+from evenstep.config.trees import dotted, map_texts
 from evenstep.config.typecheck import checked_arguments, hints_of, parameters_of
 from evenstep.errors import UserError, nearest
 from evenstep.names import is_under
+from evenstep.secret_values import revealed
 
 Offers = Mapping[str, Callable[[], Any]]
 
@@ -57,7 +59,9 @@ def instantiate(
         return tree
     if not is_node(tree):
         return {name: instantiate(v, f"{key}.{name}", offers, convert) for name, v in tree.items()}
-    target, arguments = target_of(tree, key), _arguments(tree, key, offers)
+    target = target_of(tree, key)
+    tree = map_texts(tree, lambda text, path: revealed(text, f"{key}.{dotted(path)}"))
+    arguments = _arguments(tree, key, offers)
     positional, convert = tree.get("_args_", []), tree.get("_convert_", convert)
     if convert not in (None, "none", "partial", "object", "all"):
         raise UserError(f"{key}._convert_={convert}, but it must be none, partial, object or all.")

@@ -6,7 +6,7 @@ import secrets
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, IntervalSweep, Override, RangeSweep
@@ -35,10 +35,12 @@ class Request:
     config_name: str = "config"
     printing: list[str] = field(default_factory=list)  # flags that make Hydra print, and not run
     new_folder: str = field(default_factory=_new_folder)
+    trusts: bool = False  # --trust
     varied: list[str] = field(default_factory=list)  # the keys that a sweep varies
     # From the saved run that the overrides apply to, if there is one.
     workdir: str | None = None
     references: list[str] = field(default_factory=list)
+    saved_config: dict[str, Any] = field(default_factory=dict)  # unless they make a new run
 
     @property
     def run_dir(self) -> Path | None:
@@ -69,6 +71,7 @@ def read_request(arguments: list[str]) -> Request:
     parser.add_argument("--info", "-i", nargs="?", const="all")
     parser.add_argument("--resolve", action="store_true")
     parser.add_argument("--hydra-help", action="store_true")
+    parser.add_argument("--trust", action="store_true")
     flags = parser.parse_intermixed_args(arguments)
 
     folders = [Path(each).expanduser() for each in (flags.config_path, flags.config_dir) if each]
@@ -91,6 +94,7 @@ def read_request(arguments: list[str]) -> Request:
         [*(folder.absolute() for folder in folders), conf_folder()],
         flags.config_name,
         printing,
+        trusts=flags.trust,
         varied=varied,
     )
 
@@ -124,6 +128,8 @@ def refuse_url(key: str, value: str) -> NoReturn:
 def parse(override: str) -> Override:
     try:
         return OverridesParser.create().parse_overrides([override])[0]
+    except RecursionError:
+        raise UserError(f"{key_of(override)} is nested too deeply for Hydra. Flatten it.") from None
     except HydraException as error:
         key, equals, value = override.partition("=")
         if not equals:

@@ -18,6 +18,7 @@ from evenstep.config.job import Job, differences_from
 from evenstep.config.migrate import read_run
 from evenstep.config.request import Request, key_of, quoted
 from evenstep.config.trees import Config, flatten
+from evenstep.config.trust import is_own, note_as_own, vetted
 from evenstep.errors import UserError
 from evenstep.names import is_under
 from evenstep.reports.columns import DATA, Values
@@ -52,6 +53,14 @@ class SavedRun:
 
     def as_base_of(self, request: Request) -> Request:
         """The request on top of the saved config. `conf/` counts only for groups it names."""
+        if request.trusts:
+            note_as_own(self.folder)
+        elif not is_own(self.folder):
+            config, metadata = vetted(self.folder, self.config, self.metadata, request.folders)
+            return replace(self, config=config, metadata=metadata)._as_base_of(request)
+        return self._as_base_of(request)
+
+    def _as_base_of(self, request: Request) -> Request:
         chosen = {key_of(each) for each in request.overrides} & groups(request.folders).keys()
         if "experiment" in chosen:
             raise UserError(
@@ -100,7 +109,7 @@ class SavedRun:
         own |= {"folder": str(self.folder.path), "overrides": self.metadata["overrides"]}
         return [
             replace(job, **own, sweep=self.metadata["sweep"])
-            for job in compose_dry(self.as_base_of(request))
+            for job in compose_dry(replace(self.as_base_of(request), saved_config=self.config))
         ]
 
     def to_resume(self, request: Request) -> list[Job]:

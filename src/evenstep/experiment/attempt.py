@@ -130,6 +130,7 @@ def _lock_and_read(
             else:
                 resume = resume_with_mirror(mirror, job)
             take_over(resume, folder, job)
+            folder.remove_partial_files()
     # Broadcast rather than read by each rank, since the other nodes may not see the folder.
     shared = ranks.broadcast(vars(resume) | {"checkpoint": None, "path": None})
     return resume if ranks.is_rank_zero else ResumeState(**shared)

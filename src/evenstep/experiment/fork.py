@@ -10,6 +10,7 @@ import torch
 from evenstep.clock import Plateau
 from evenstep.config import identity
 from evenstep.config.saved import SavedRun
+from evenstep.config.trees import flatten
 from evenstep.errors import SharedError, UserError
 from evenstep.experiment.checks.leaks import check_unseen
 from evenstep.experiment.wiring import Experiment
@@ -81,7 +82,9 @@ def inherit(
     notes.insert(
         0, f"Forked from {path}, at step {step:,} of this plan. The LR starts at {rate:.4g}."
     )
-    if identity.touches(changed, identity.DEFINES_THE_OPTIMIZER):
+    # The parent's optimizer is built below, so it must name no other code than this run's does.
+    is_alike = _targets(parent.config["optimizer"]) == _targets(experiment.config["optimizer"])
+    if not is_alike or identity.touches(changed, identity.DEFINES_THE_OPTIMIZER):
         notes.append("The optimizer or its parameters differ, so its state starts afresh.")
     else:
         state |= {name: theirs[name] for name in _OPTIMIZER_STATE if name in theirs}
@@ -138,6 +141,10 @@ def _weights_that_fit(
         state[name] = fitting
         state["partial"].append(name)  # each rank has the rest in its own model
     return state, notes
+
+
+def _targets(node: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in flatten(node).items() if key.endswith("_target_")}
 
 
 def _shape(value: object) -> torch.Size | None:

@@ -1,18 +1,17 @@
 """Whose a mirror is, and whether a job continues from it or from its own folder."""
 
-import json
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from evenstep.config import identity
 from evenstep.config.job import PRETRAINED, Job, differences_from
 from evenstep.config.saved import SavedRun
+from evenstep.config.settings import read_settings
 from evenstep.config.trees import flatten
 from evenstep.errors import UserError
 from evenstep.experiment.resume import ResumeState, find_resume_state, listed_differences
 from evenstep.stores.url import Url
-from evenstep.tracking.mirror import SUMMARY, UNFINISHED, Mirror, mirrored_files, read_claim
+from evenstep.tracking.mirror import UNFINISHED, Mirror, mirrored_files, read_claim, read_summary
 from evenstep.tracking.run_folder import RunFolder
 from evenstep.training.checkpoints import Checkpoints
 
@@ -20,8 +19,10 @@ _ELSEWHERE = "Use another checkpoint.remote."
 
 
 def mirror_of(job: Job, folder: RunFolder, info: Callable[[str], None]) -> Mirror | None:
-    remote = job.config.get("checkpoint", {}).get("remote")
-    return None if remote is None else Mirror(Url.of(remote), folder, info)
+    config = read_settings(job).checkpoint
+    if config.remote is None:
+        return None
+    return Mirror(Url.of(config.remote), folder, info, config.remote_code)
 
 
 def resume_with_mirror(mirror: Mirror, job: Job) -> ResumeState:
@@ -41,7 +42,7 @@ def resume_with_mirror(mirror: Mirror, job: Job) -> ResumeState:
         resume.metadata["id"] = claim["id"]
     if resume.finished is None:
         resume.notes += notes
-    elif _progress(_summary_at(url)) < _progress(resume.finished):
+    elif _progress(read_summary(url)) < _progress(resume.finished):
         mirror.claim(resume.metadata["id"], folder.read_config(), resume.metadata["links"])
         mirror.finish(Checkpoints(folder.path).files_to_mirror())
         mirror.info(f"The mirror {url} is up to date now.")
@@ -76,13 +77,7 @@ def _is_behind(folder: RunFolder, url: Url, claim: dict[str, Any], has_run: bool
             f"{url} is the mirror of another run than the one in {folder}.\n{_ELSEWHERE} To "
             "continue from the mirror, use another hydra.run.dir."
         )
-    return has_run and _progress(_summary_at(url)) > _progress(folder.read_summary())
-
-
-def _summary_at(url: Url) -> dict[str, Any]:
-    with suppress(FileNotFoundError, ValueError):
-        return json.loads((url / SUMMARY).read_bytes())
-    return {}
+    return has_run and _progress(read_summary(url)) > _progress(folder.read_summary())
 
 
 def _progress(summary: dict[str, Any]) -> tuple[int, bool]:

@@ -32,6 +32,7 @@ def load(
     checkpoint: str | None = None,
     weights: str | None = None,
     device: str | torch.device = "cpu",
+    trust: bool = False,
 ) -> nn.Module:
     """A run's trained model, in eval mode. It says on stderr which weights it took.
 
@@ -40,11 +41,12 @@ def load(
         checkpoint: `best`, `last` or a file's name. None is `best` if there is one.
         weights: `model` or `ema`. None takes those that `best.metric` is of.
         device: Where to put the model.
+        trust: Lets a run from elsewhere call the code that its config names, as `--trust` does.
     """
     saved = SavedRun.open(str(run))
     trained = Trained.read(saved.folder.path, checkpoint)
     weights = trained.choose_weights(weights, saved.folder.read_summary())
-    (job,) = saved.same_run(read_request([]))
+    (job,) = saved.same_run(read_request(["--trust"] if trust else []))
     with job.in_workdir(), preserved_generators(), closing(Factory(job, Ranks())) as factory:
         model = trained.load_one(factory.model(), weights, torch.device(device))
     print(f"Loaded {trained.describe(weights)}.", file=sys.stderr)

@@ -14,6 +14,7 @@ from evenstep.errors import SharedError, UserError
 from evenstep.experiment.factory import Factory
 from evenstep.experiment.wiring import Experiment
 from evenstep.reports.page import write_run_page
+from evenstep.secret_values import scrubbed
 from evenstep.tracking.console import scores_text
 from evenstep.tracking.run_folder import RunFolder, Status, command
 from evenstep.training.loop import train
@@ -132,7 +133,7 @@ def _finish(
         run.tracker.console.info(f"Warning: {cause}")
     summary = run.tracker.summary(status, run.step, run.best.summary())
     if error is not None:
-        summary["error"] = error
+        summary["error"] = scrubbed(error)
         run.tracker.console.log_only(f"Failed: {error}")
     try:
         run.tracker.finish(summary)

@@ -63,13 +63,17 @@ def take_over(resume: ResumeState, folder: RunFolder, job: Job) -> None:
 def find_resume_state(folder: RunFolder, job: Job) -> ResumeState:
     """Changes nothing in the folder."""
     checkpoints = Checkpoints(folder.path)
-    if not folder.holds_a_run():
-        for path in (folder.config, folder.metrics, checkpoints.last, checkpoints.best):
-            if path.exists():
-                raise UserError(f"{path} is not from an evenstep run. Use another hydra.run.dir.")
-        return ResumeState()
-    if not (folder.has_metrics() or checkpoints.last.exists()):
-        return ResumeState()  # it never logged or saved, so there is nothing to lose
+    results = [
+        each for each in (folder.metrics, checkpoints.last, checkpoints.best) if each.exists()
+    ]
+    if not (folder.holds_a_run() and (folder.has_metrics() or checkpoints.last.exists())):
+        orphans = [] if folder.holds_a_run() else results
+        for path in filter(None, [folder.foreign_file(), *orphans]):
+            raise UserError(
+                f"{path} is not from an evenstep run, and this one would replace or delete it.\n"
+                "Use another hydra.run.dir."
+            )
+        return ResumeState()  # no run has logged or saved here, so there is nothing to lose
     saved, summary = SavedRun.open(folder.path), folder.read_summary()
     differences = saved.differences(job)
     changed = identity.without(differences, identity.FREE_AT_RESUME)

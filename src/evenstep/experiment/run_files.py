@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from evenstep.config.check import build_loggers
+from evenstep.config.trust import note_as_own
 from evenstep.experiment.resume import ResumeState
 from evenstep.experiment.trained_on import write_trained_on
 from evenstep.experiment.wiring import Experiment
@@ -32,14 +33,14 @@ def start_tracking(
     checkpoints = run.saver.checkpoints
     if folder.read_summary().get("status") == "finished" and resume.last_step is not None:
         checkpoints.preserve_last(f"finished-step-{resume.last_step}.pt")
-    checkpoints.remove_partial_files()
     checkpoints.remove_unused_shards()
     run.tracker.has_checkpoint = resumed
+    # First, since it marks the folder as a run's.
+    folder.write("summary", run.tracker.summary("running", run.step, run.best.summary()))
 
     number = len(metadata[_ATTEMPTS]) + 1
     code = record_code(folder.path, f"-{number}" if number > 1 else "")
     metadata[_ATTEMPTS].append({"step": run.step, "world_size": run.ranks.world_size, **code})
-    folder.write("summary", run.tracker.summary("running", run.step, run.best.summary()))
     factory, carved = experiment.factory, experiment.splits.carved
     write_trained_on(folder, np.union1d(factory.trained_on, carved.marks if carved else NO_MARKS))
     # JSON would turn a dict's numbers into text, so such a fact is found in the data each time.
@@ -47,6 +48,7 @@ def start_tracking(
     data = digest({k: v for k, v in run.data.items() if k.startswith("training ")})
     folder.write_config(experiment.config)  # first, since run.json says which format both are in
     folder.write("run", metadata | job.metadata() | {"facts": facts, "data": data[:8]})
+    note_as_own(folder)
     folder.write("plan", plan)
 
     info("\n".join([plan["text"], *(f"Note: {note}" for note in resume.notes)]))

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from evenstep.errors import UserError
+from evenstep.secret_values import scrubbed
 
 _DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LOST_PEER = ("closed by peer", "reset by peer", "Broken pipe", "remote process exited")
@@ -25,11 +26,11 @@ def report(error: BaseException, folder: str | None = None) -> str:
         text = f"Error: {error}\n"
     else:
         text = "".join(traceback.format_exception(error))
-    sys.stderr.write(text)
+    sys.stderr.write(text := scrubbed(text))
     sys.stderr.flush()
     if not is_mistake:
         append_to_log(folder, text)
-    return str(error) if is_mistake else f"{type(error).__name__}: {error}"
+    return scrubbed(str(error) if is_mistake else f"{type(error).__name__}: {error}")
 
 
 def append_to_log(folder: str | None, text: str) -> None:

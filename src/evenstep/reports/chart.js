@@ -139,7 +139,9 @@ function save(svg, metric, lines) {
   });
   const paper = { viewBox: `0 0 ${width} ${height}`, width, height, color: "black" };
   for (const [name, value] of Object.entries(paper)) svg.setAttribute(name, value);
-  const file = new Blob([new XMLSerializer().serializeToString(svg)], { type: "image/svg+xml" });
+  // XML has no way to write these characters.
+  const text = new XMLSerializer().serializeToString(svg).replace(/[\0-\x08\v\f\x0e-\x1f\ufffe\uffff]/g, "\ufffd");
+  const file = new Blob([text], { type: "image/svg+xml" });
   make("a", { href: URL.createObjectURL(file), download: `${metric.replace(/\W+/g, "-")}.svg` }).click();
 }
 

@@ -1,7 +1,7 @@
 """`report.html`: one page that needs no network. Its script puts all data in as text."""
 
 import base64
-import csv
+import itertools
 import json
 import math
 import os
@@ -13,6 +13,8 @@ from urllib.parse import quote
 from evenstep.errors import UserError
 from evenstep.reports.comparison import Comparison, Table
 from evenstep.reports.results import Result
+from evenstep.secret_values import written_secrets
+from evenstep.spreadsheets import read_csv
 from evenstep.storage import write_text
 from evenstep.tracking.media import Kind, find_media
 from evenstep.tracking.run_folder import RunFolder
@@ -101,10 +103,19 @@ def _details(result: Result) -> dict[str, Any]:
         "up": int(in_sweep),  # how many folders up the page of its sweep is
         "error": result.summary.get("error"),
         "plan": folder.read("plan").get("text", ""),
-        "config": folder.config.read_text(encoding="utf-8") if folder.config.exists() else "",
+        "config": _config_text(folder) if folder.config.exists() else "",
         "picture": base64.b64encode(picture).decode(),
         "media": _media(folder.media),
     }
+
+
+def _config_text(folder: RunFolder) -> str:
+    """An older run's config may spell out a secret."""
+    text = folder.config.read_text(encoding="utf-8")
+    with suppress(UserError):
+        for _, secret in written_secrets(folder.read_config()):
+            text = text.replace(secret, "***")
+    return text
 
 
 def _media(folder: Path) -> list[dict[str, Any]]:
@@ -126,6 +137,7 @@ def _content(kind: str, path: Path) -> Any:
     if kind == "image":
         return base64.b64encode(path.read_bytes()).decode()
     with path.open(encoding="utf-8", errors="replace", newline="") as file:
-        return (
-            file.read(_MOST_CHARACTERS) if kind == "text" else list(csv.reader(file))[:_MOST_ROWS]
-        )
+        if kind == "text":
+            return file.read(_MOST_CHARACTERS)
+        rows = itertools.islice(read_csv(file), _MOST_ROWS)
+        return [[cell[:_MOST_CHARACTERS] for cell in row] for row in rows]

@@ -1,5 +1,6 @@
 """Prints the tables of a run or a sweep, and writes them as CSV files and as `report.html`."""
 
+import re
 from pathlib import Path
 
 from evenstep.errors import UserError, nearest
@@ -9,6 +10,13 @@ from evenstep.reports.results import Result, find_runs
 from evenstep.reports.tables import aligned, printable, write_csv
 from evenstep.tracking.metrics_file import count_damaged_lines
 from evenstep.tracking.run_folder import RunFolder
+
+# How each file that a report writes has begun, in every release.
+_MARKS = {
+    PAGE: rb"(?s).{0,500}<title>evenstep</title>",
+    "report.csv": rb"[^\n]*status,step,",
+    "summary.csv": rb"[^\n]*runs,[^\n]*metric,",
+}
 
 
 def write_report(
@@ -22,6 +30,9 @@ def write_report(
     if mode is not None:
         comparison.stated_modes[metric or comparison.metric] = mode
     _print(comparison, metric)
+    for name, mark in _MARKS.items():
+        if (path := folder / name).is_file() and path.stat().st_size and not _has(path, mark):
+            raise UserError(f"{path} is not from evenstep, and would be replaced.\nRename it.")
     write_csv(folder / "report.csv", *comparison.runs(metric))
     scored = [name for name in comparison.metrics if name != "lr" and not name.startswith("perf/")]
     rows = [row for name in scored for row in comparison.summary(name)[1]]
@@ -33,6 +44,11 @@ def write_report(
     except OSError as error:
         raise UserError(f"{folder / PAGE} cannot be written: {error.strerror}.") from error
     print(f"\nThe curves are in {page}, and the tables in summary.csv and report.csv beside it.")
+
+
+def _has(path: Path, mark: bytes) -> bool:
+    with path.open("rb") as file:
+        return re.match(mark, file.read(2**16)) is not None
 
 
 def _print(comparison: Comparison, metric: str | None) -> None:

@@ -8,6 +8,7 @@ from torch.utils.data import ConcatDataset
 
 from evenstep.errors import UserError, nearest
 from evenstep.rng import seed_globals
+from evenstep.sources.decoding import Unreadable
 from evenstep.sources.images import image_tensor, input_of
 from evenstep.sources.kinds import is_iterable, unwrapped
 from evenstep.sources.labels import classes_of, target_width, targets_of
@@ -67,6 +68,8 @@ def find_fact(name: str, splits: Splits, key: str) -> Any:
         )
     try:
         return _FACTS[name](splits)
+    except Unreadable:
+        raise
     except (TypeError, ValueError, UserError) as error:
         cause = str(error).partition("\n")[0].rstrip(".")
         raise UserError(

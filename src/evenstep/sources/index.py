@@ -53,7 +53,10 @@ def pack(texts: Iterable[str]) -> np.ndarray:
 
 
 def cache_path(kind: str, identity: str) -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "evenstep"
+    try:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "evenstep"
+    except RuntimeError:  # a user without a home, to whom containers give /
+        home = Path("/.cache/evenstep")
     digest = hashlib.sha256(os.fsencode(identity)).hexdigest()[:24]
     return Path(os.environ.get("EVENSTEP_CACHE") or home) / f"{kind}-{digest}"
 

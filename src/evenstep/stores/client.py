@@ -1,26 +1,23 @@
-"""The connection to a bucket, and its errors in a few words.
+"""The connection to a bucket, and how long it waits."""
 
-The endpoint and the keys come from the environment alone. No message repeats what the server sent,
-since that may hold a key.
-"""
-
+import math
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
 from evenstep.errors import UserError, missing_extra
+from evenstep.stores.errors import NoKeys, explained
 
 _FIRST_CONTACT_SECONDS = 10.0
+_SECONDS_TO_KEEP_KEYS = 60.0
+_SLOWEST_UPLOAD = 4096  # bytes a second, for each request
 _users: set[int] = set()  # the process that has used obstore. A fork of it cannot
 _reached: set[Any] = set()
-
-
-class StoreError(UserError):
-    """The store failed. That is not an OSError, so that no record is skipped for it."""
 
 
 def patience() -> float:
@@ -32,12 +29,15 @@ def patience() -> float:
 
 
 @contextmanager
-def request(bucket: str, what: object) -> Iterator[Any]:
-    """Gives the store of a URL such as s3://bucket. A missing object raises FileNotFoundError."""
-    try:
-        from obstore import exceptions
-    except ImportError as error:
-        raise missing_extra(f"the URL {what}", "remote") from error
+def request(bucket: str, what: object, sends: int = 0) -> Iterator[Any]:
+    """Gives the store of a URL such as s3://bucket. A missing object raises FileNotFoundError.
+
+    `sends` is the most bytes that one request will carry.
+    """
+    if not _is_installed():
+        raise missing_extra(f"the URL {what}", "remote")
+    from obstore.exceptions import BaseError
+
     _users.add(os.getpid())
     if len(_users) > 1:
         raise UserError(
@@ -48,54 +48,45 @@ def request(bucket: str, what: object) -> Iterator[Any]:
     # A store that has never answered is more likely a wrong address than a passing fault.
     seconds = patience() if settings in _reached else min(patience(), _FIRST_CONTACT_SECONDS)
     try:
-        yield _store(*settings, seconds)
+        yield _store(*settings, seconds, _seconds_to_send(sends))
         _reached.add(settings)
-    except exceptions.AlreadyExistsError:
-        raise FileExistsError(what) from None
-    except (exceptions.BaseError, FileNotFoundError) as error:
-        raise _explained(error, bucket, what, seconds) from None
+    except (BaseError, FileNotFoundError, NoKeys) as error:
+        raise explained(error, bucket, what, seconds) from None
 
 
 @cache
-def _store(bucket: str, variables: tuple[tuple[str, str], ...], seconds: float) -> Any:
+def _is_installed() -> bool:
+    return all(map(find_spec, ("obstore", "botocore")))
+
+
+def _seconds_to_send(size: int) -> int:
+    """An upload shows no progress until it ends. Few values, since each makes a client."""
+    return 8 ** math.ceil(math.log(size / _SLOWEST_UPLOAD, 8)) if size > _SLOWEST_UPLOAD else 0
+
+
+@cache
+def _store(bucket: str, variables: object, seconds: float, seconds_to_send: int) -> Any:
     from obstore.store import from_url
 
-    found, options = dict(variables), dict[str, Any]()
-    endpoint = found.get("AWS_ENDPOINT_URL_S3") or found.get("AWS_ENDPOINT_URL", "")
-    if bucket.startswith("s3:"):
-        options |= {"endpoint": endpoint} if endpoint else {}
-        # With no keys, obstore would ask the cloud's metadata service for some.
-        has_keys = found.keys() & {"AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE"}
-        if not has_keys and found.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true":
-            options["skip_signature"] = True
+    kept = min(_SECONDS_TO_KEEP_KEYS, patience() / 3)
+    options = _s3_options(variables, kept) if bucket.startswith("s3:") else {}
     retries: Any = {
         "max_retries": 1000,
         "retry_timeout": timedelta(seconds=seconds),
         "backoff": {"init_backoff": timedelta(seconds=0.05), "max_backoff": timedelta(seconds=5)},
     }
+    silence = timedelta(seconds=max(seconds / 3, 2))
     client: Any = {
-        "allow_http": endpoint.startswith("http:"),
-        "timeout": timedelta(seconds=max(seconds / 3, 2)),
+        "allow_http": options.get("endpoint", "").startswith("http:"),
+        "connect_timeout": silence,
+        "read_timeout": silence + timedelta(seconds=seconds_to_send),
+        "timeout": timedelta(days=30),  # it covers a whole transfer, however well that goes
     }
     return from_url(bucket, retry_config=retries, client_options=client, **options)
 
 
-def _explained(error: Exception, bucket: str, what: object, seconds: float) -> Exception:
-    text = str(error)
-    if "NoSuchBucket" in text:
-        return StoreError(f"the bucket {bucket} does not exist.\nCreate it, or correct the URL.")
-    if isinstance(error, FileNotFoundError) or "404 Not Found" in text:
-        return FileNotFoundError(2, "No such object", str(what))
-    if re.search(r"40[13] (Forbidden|Unauthorized)|credential|169\.254", text):
-        return StoreError(
-            f"the store refuses access to {what}.\n"
-            "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and what they may do there."
-        )
-    status = re.search(r"status code: (\d{3} [A-Za-z ]+)", text)
-    if status is not None and status[1][0] in "34":
-        return StoreError(f"the store answers {status[1]} for {what}.\nCheck AWS_REGION.")
-    cause = f"it answers {status[1]}" if status else "there is no answer"
-    return StoreError(
-        f"the store has failed for {seconds:g} seconds at {what}: {cause}.\nCheck "
-        "AWS_ENDPOINT_URL and the network. EVENSTEP_STORE_TIMEOUT sets the seconds to wait."
-    )
+@cache
+def _s3_options(_variables: object, seconds_to_keep: float) -> dict[str, Any]:
+    from evenstep.stores.credentials import s3_options
+
+    return s3_options(seconds_to_keep)

@@ -6,19 +6,24 @@ import posixpath
 import re
 import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 
 from evenstep.errors import UserError
 from evenstep.storage import replacing
 from evenstep.stores.client import request
+from evenstep.stores.errors import StoreError
 
 _SCHEMES = ("s3", "gs", "az")
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]*://")
 _PIECE = 8 * 2**20
+_CHUNK, _SMALL, _RANGE, _RANGES_AT_ONCE = 2**16, 2**20, 16 * 2**20, 8  # of a download
+_MOST_PARTS, _PARTS_AT_ONCE = 9000, 8  # of an upload. S3 takes 10,000 parts
 
 
 def is_url(text: object) -> bool:
@@ -113,7 +118,14 @@ class Url:
         """All the objects below this folder."""
         with self._request() as store:
             pages = store.list(self.key or None, chunk_size=1000)
-            return {self._at(each["path"]): _stamp(each) for page in pages for each in page}
+            found = {self._at(each["path"]): _stamp(each) for page in pages for each in page}
+        # Consoles and mounts make a folder as an empty object, which is listed without its slash.
+        folders = {self, *(url.parent for url in found)}
+        return {
+            url: stamp
+            for url, stamp in found.items()
+            if stamp.size or (url.suffix and url not in folders)
+        }
 
     def children(self) -> tuple[list["Url"], dict["Url", Stamp]]:
         """The folders and the objects right in this folder."""
@@ -152,16 +164,39 @@ class Url:
         return _File(self, stamp.size)  # type: ignore[return-value]
 
     def download(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file, self._request() as store:
-            for piece in store.get(self.key).stream(_PIECE):
-                file.write(piece)
-
-    def write(self, content: bytes | IO[bytes], only_if_new: bool = False) -> None:
-        """Readers see the old object or the new one, and never a part."""
+        """A large object comes in ranges, side by side, which are all of one version of it."""
         with self._request() as store:
-            mode = "create" if only_if_new else "overwrite"
-            store.put(self.key, content, mode=mode, chunk_size=4 * _PIECE, max_concurrency=4)
+            found = store.head(self.key)
+        size, starts = found["size"], range(0, found["size"], _RANGE)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            if size <= _SMALL:
+                file.write(self.read_bytes())
+                return
+            spans = (range(start, min(start + _RANGE, size)) for start in starts)
+            with ThreadPoolExecutor(_RANGES_AT_ONCE) as pool:
+                list(pool.map(partial(self._copy_range, file.name, found["e_tag"]), spans))
+
+    def _copy_range(self, path: str, version: str | None, span: range) -> None:
+        """After a break it goes on from where it was, for as long as it gets further."""
+        with Path(path).open("r+b") as file:
+            file.seek(span.start)
+            while (start := file.tell()) < span.stop:
+                options = {"range": (start, span.stop), "if_match": version}
+                try:
+                    with self._request() as store:
+                        for piece in store.get(self.key, options=options).stream(_CHUNK):
+                            file.write(piece)
+                except StoreError:
+                    if file.tell() == start:
+                        raise
+
+    def write(self, content: bytes | IO[bytes]) -> None:
+        """Readers see the old object or the new one, and never a part."""
+        size = len(content) if isinstance(content, bytes) else os.fstat(content.fileno()).st_size
+        part = max(_PIECE, -(-size // _MOST_PARTS))
+        with request(self.bucket, self, sends=min(size, part)) as store:
+            store.put(self.key, content, chunk_size=part, max_concurrency=_PARTS_AT_ONCE)
 
     def unlink(self) -> None:
         with self._request() as store:

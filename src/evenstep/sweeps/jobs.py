@@ -27,7 +27,10 @@ def check_all(jobs: list[Job]) -> None:
 def finish_sweep(folder: Path, request: Request, statuses: list[str], expected: int) -> int:
     if any(folder.glob("*/run.json")):
         print()
-        write_report(folder, saved_values)
+        try:
+            write_report(folder, saved_values)
+        except UserError as error:  # the runs have everything
+            print(f"Warning: there is no report: {error}")
     stopped = "interrupted" in statuses or len(statuses) < expected
     if stopped or "failed" in statuses:
         again = shlex.quote(f"hydra.sweep.dir={RunFolder(folder)}")

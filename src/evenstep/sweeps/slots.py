@@ -15,6 +15,7 @@ import torch
 from evenstep.config.check import check_job
 from evenstep.config.job import Job, Outcome
 from evenstep.config.settings import read_settings
+from evenstep.config.trust import note_as_own
 from evenstep.environment import environment
 from evenstep.errors import UserError
 from evenstep.launch.launcher import run_job
@@ -178,11 +179,14 @@ def record_failure(job: Job, outcome: Outcome) -> None:
     folder = RunFolder(Path(job.folder))
     if outcome.status != "failed" or folder.has_metrics() or folder.is_in_use():
         return
+    if folder.foreign_file() is not None:
+        return
     folder.path.mkdir(parents=True, exist_ok=True)
     folder.write("summary", {"status": "failed", "step": 0, "error": outcome.error})
     if not folder.holds_a_run():
         folder.write("run", job.metadata() | {"facts": {}})
         folder.write_config(job.config)
+        note_as_own(folder)
 
 
 def _job_process(job: Job, variables: dict[str, str], results: Connection) -> None:

@@ -1,12 +1,12 @@
 """`checkpoint.remote`: a copy of the run's folder in an object store.
 
 Its `mirror.json` names the run and the attempt that may write there. Files go up in an order that
-leaves a run that can be resumed at every moment: metrics, shards, `best.pt`, `last.pt`, summary.
+leaves a run that can be resumed at every moment: config, metrics, shards, `best.pt`, `last.pt`,
+and last the summary, which until then says that the run is not finished.
 """
 
 import json
 import os
-import shutil
 import threading
 import uuid
 from collections.abc import Callable
@@ -16,15 +16,16 @@ from pathlib import Path
 from typing import IO, Any
 
 from evenstep.errors import UserError
-from evenstep.storage import require_format
-from evenstep.stores.client import StoreError
+from evenstep.storage import require_format, staging
+from evenstep.stores.errors import StoreError
 from evenstep.stores.url import Stamp, Url
+from evenstep.tracking.own_files import FOLDERS, is_code, is_own, own_files
 from evenstep.tracking.run_folder import RunFolder
 
 FORMAT = 1
 CLAIM, SUMMARY = "mirror.json", "summary.json"
 UNFINISHED = ".downloading"  # in a folder into which a mirror is being copied
-_FOLDERS = ("checkpoints", "media", "tensorboard")
+_SECONDS_BEFORE_SAYING_SO = 2.0
 
 _Opened = dict[str, IO[bytes]]  # by name in the run's folder
 
@@ -40,11 +41,17 @@ def read_claim(url: Url) -> dict[str, Any] | None:
     return claim
 
 
+def read_summary(url: Url) -> dict[str, Any]:
+    with suppress(FileNotFoundError, ValueError):
+        return json.loads((url / SUMMARY).read_bytes())
+    return {}
+
+
 def mirrored_files(url: Url) -> dict[str, Stamp]:
     """Other folders under the URL are not the run's: they may be the jobs of a sweep."""
     folders, files = url.children()
     for folder in folders:
-        files |= folder.files() if folder.name in _FOLDERS else {}
+        files |= folder.files() if folder.name in FOLDERS else {}
     names = {str(each.relative_to(url)): stamp for each, stamp in files.items()}
     return {name: stamp for name, stamp in names.items() if name != CLAIM and name[0] != "."}
 
@@ -62,8 +69,11 @@ def download(url: Url, folder: Path, names: list[str]) -> None:
 class Mirror:
     """It uploads in a thread. A save that comes while an upload waits takes that one's place."""
 
-    def __init__(self, url: Url, folder: RunFolder, info: Callable[[str], None]) -> None:
-        self.url, self.folder, self.info = url, folder, info
+    def __init__(
+        self, url: Url, folder: RunFolder, info: Callable[[str], None], sends_code: bool
+    ) -> None:
+        self.url, self.folder, self.info, self.sends_code = url, folder, info, sends_code
+        self._finished: dict[str, Any] | None = None  # the summary there, if it says so
         self.is_taken_over = False
         self._attempt = uuid.uuid4().hex
         self._sent: dict[str, Any] = {}  # what each object is a copy of, or None if not known
@@ -72,13 +82,20 @@ class Mirror:
         self._thread: threading.Thread | None = None
 
     def restore(self) -> None:
-        """Replaces the folder's run with the mirror's."""
-        (unfinished := self.folder.path / UNFINISHED).touch()
-        names = list(mirrored_files(self.url))
-        for name in _FOLDERS:
-            shutil.rmtree(self.folder.path / name, ignore_errors=True)
-        download(self.url, self.folder.path, names)
-        self._sent = {name: _version((self.folder.path / name).stat()) for name in names}
+        """Replaces the folder's run with the mirror's, once all of that has arrived."""
+        top = self.folder.path
+        names = [
+            name for name in mirrored_files(self.url) if is_own(name) or not (top / name).exists()
+        ]
+        with staging(top) as stage:
+            download(self.url, stage, names)
+            (unfinished := top / UNFINISHED).touch()
+            for name in {"checkpoints/best.pt", "checkpoints/last.pt"} - {*names}:
+                (top / name).unlink(missing_ok=True)
+            for name in names:
+                (top / name).parent.mkdir(parents=True, exist_ok=True)
+                (stage / name).replace(top / name)
+        self._sent = {name: _version((top / name).stat()) for name in names}
         unfinished.unlink()
 
     def claim(self, run_id: str, config: dict[str, Any], links: dict[str, str]) -> None:
@@ -87,13 +104,14 @@ class Mirror:
         mine = {"format": FORMAT, "id": run_id, "attempt": self._attempt}
         content = json.dumps(mine | {"config": config, "links": links}, indent=2).encode()
         if before is None or before["id"] == run_id:
-            with suppress(FileExistsError):  # which may be our own, if a reply was lost
-                (self.url / CLAIM).write(content, only_if_new=before is None)
+            (self.url / CLAIM).write(content)
         if not self._is_ours():
             raise UserError(
                 f"another run has just taken {self.url}.\nUse another checkpoint.remote."
             )
         self._sent = dict.fromkeys(mirrored_files(self.url)) | self._sent
+        summary = read_summary(self.url)
+        self._finished = summary if summary.get("status") == "finished" else None
 
     def check_is_ours(self) -> None:
         if self.is_taken_over:
@@ -117,15 +135,23 @@ class Mirror:
         with self._lock:
             _close(self._next)
             self._next, thread = None, self._thread
-        if thread is not None:
-            thread.join()
+        waiting = (
+            f"{self.folder} is saved. Waiting for the upload to its mirror {self.url}. If that is "
+            "cut short, the same command sends the rest."
+        )
+        notice = threading.Timer(_SECONDS_BEFORE_SAYING_SO, self.info, [waiting])
+        notice.start()
         try:
+            if thread is not None:
+                thread.join()
             self._upload(self._open(checkpoints))
         except StoreError as error:
             raise UserError(
                 f"{self.folder} is saved, but its mirror is behind: {error}\n"
                 "Then run the same command again, which uploads what is missing."
             ) from error
+        finally:
+            notice.cancel()
         self.check_is_ours()
 
     def _open(self, checkpoints: list[Path]) -> _Opened:
@@ -149,7 +175,9 @@ class Mirror:
         try:
             if not self._is_ours():
                 return
+            self._reopen_finished_run(opened)
             others = self._other_files()
+            self._send_file("config.yaml")  # before run.json, which says what format it is in
             with ThreadPoolExecutor(8) as pool:
                 list(pool.map(self._send_file, others))
                 shards = [name for name in opened if name.endswith(".safetensors")]
@@ -158,18 +186,28 @@ class Mirror:
                 if name.endswith(".pt") and not self._is_ours():
                     return
                 self._send(name, opened[name])
-            for name in [*self._sent.keys() - {*opened, *others}] if self._is_ours() else ():
+            gone = self._sent.keys() - {*opened, *others}
+            outdated = [n for n in gone if is_own(n) and n.startswith(("checkpoints/", "media/"))]
+            for name in outdated if self._is_ours() else ():
                 with suppress(FileNotFoundError):
                     (self.url / name).unlink()
                 del self._sent[name]
         finally:
             _close(opened)
 
+    def _reopen_finished_run(self, opened: _Opened) -> None:
+        """Or a lengthened run's new config would stand beside a summary that says `finished`."""
+        if self._finished is not None:
+            for name in (name for name in opened if name.startswith("checkpoints/finished-")):
+                self._send(name, opened[name])
+            (self.url / SUMMARY).write(json.dumps(self._finished | {"status": "running"}).encode())
+            self._finished = self._sent[SUMMARY] = None
+
     def _other_files(self) -> list[str]:
-        top = self.folder.path
-        paths = [*top.iterdir(), *(p for name in _FOLDERS[1:] for p in (top / name).rglob("*"))]
-        names = (str(p.relative_to(top)) for p in paths if p.is_file() and p.name[0] != ".")
-        return [name for name in names if name not in (SUMMARY, CLAIM)]
+        names = own_files(self.folder.path, ("media", "tensorboard"))
+        return [
+            name for name in names if name != SUMMARY and (self.sends_code or not is_code(name))
+        ]
 
     def _send_file(self, name: str) -> None:
         with (self.folder.path / name).open("rb") as file:

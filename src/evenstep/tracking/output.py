@@ -8,6 +8,8 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppres
 from pathlib import Path
 from typing import Any, TextIO, cast
 
+from evenstep.secret_values import scrubbed
+
 _FORMAT = "[%(asctime)s][%(name)s][%(levelname)s] %(message)s"
 _CHATTY = ("httpx", "httpx2")  # they log each of the Hub's requests, with its 404s
 
@@ -31,7 +33,7 @@ class RunLog:
             self._held.append(text)
         elif self._descriptor is not None:
             with suppress(OSError):  # a full disk is reported where it costs more than a line
-                os.write(self._descriptor, text.encode(errors="backslashreplace"))
+                os.write(self._descriptor, scrubbed(text).encode(errors="backslashreplace"))
 
     def close(self) -> None:
         if self._descriptor is not None:
@@ -46,6 +48,7 @@ class Tee:
         self.stream, self._log, self._prefix, self._line = stream, log, prefix, ""
 
     def write(self, text: str) -> int:
+        size, text = len(text), scrubbed(text)
         *lines, rest = (self._line + text).split("\n")
         # Of a progress bar, which redraws its line, only the last state is kept.
         lines, self._line = [each.rpartition("\r")[2] for each in lines], rest.rpartition("\r")[2]
@@ -55,7 +58,7 @@ class Tee:
             self._log.write("".join(f"{each}\n" for each in lines))
         if self._prefix:
             self.flush()
-        return len(text)
+        return size
 
     def flush(self) -> None:
         self._safely(lambda: self.stream.flush())  # `sys.stdout` may be None

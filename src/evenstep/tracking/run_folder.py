@@ -14,7 +14,9 @@ from typing import Any, Literal
 import yaml
 
 from evenstep.errors import StorageError, UserError
-from evenstep.storage import DamagedFile, read_json, write_json, write_text
+from evenstep.secret_values import scrubbed
+from evenstep.storage import DamagedFile, read_json, remove_partial_files, write_json, write_text
+from evenstep.tracking.own_files import FOLDERS, is_replaced, own_files
 
 FORMAT = 1  # of plan.json and summary.json
 _FORMATS = {"run": 2, "plan": FORMAT, "summary": FORMAT}
@@ -48,6 +50,19 @@ class RunFolder:
 
     def holds_a_run(self) -> bool:
         return self.config.exists() and (self.path / "run.json").exists()
+
+    def foreign_file(self) -> Path | None:
+        """One that a new run would replace or delete, and that no run has written."""
+        for name in ("summary", "run"):
+            with suppress(DamagedFile):
+                if self.read(name).keys() & {"status", "overrides"}:
+                    return None
+        return next((self.path / n for n in own_files(self.path) if is_replaced(n)), None)
+
+    def remove_partial_files(self) -> None:
+        remove_partial_files(self.path)
+        for name in FOLDERS:
+            remove_partial_files(self.path / name, "**/")
 
     def read(self, name: Literal["run", "plan", "summary"]) -> dict[str, Any]:
         """An empty dict if the run has not got as far as writing the file."""
@@ -108,7 +123,11 @@ class RunFolder:
         return None
 
     def write(self, name: Literal["run", "plan", "summary"], content: dict[str, Any]) -> None:
-        write_json(self.path / f"{name}.json", {"format": _FORMATS[name], **content})
+        texts: dict[str, Any] = {
+            key: scrubbed(content[key]) for key in ("error", "text") if content.get(key)
+        }
+        texts |= {"notes": list(map(scrubbed, content["notes"]))} if "notes" in content else {}
+        write_json(self.path / f"{name}.json", {"format": _FORMATS[name], **content, **texts})
 
     def read_config(self) -> dict[str, Any]:
         try:

@@ -1,6 +1,5 @@
 """The process that talks to wandb. It reads JSON lines: the run, its rows, and its summary."""
 
-import csv
 import html
 import json
 import os
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from evenstep.signals import STOP_SIGNALS, when_orphaned
+from evenstep.spreadsheets import read_csv
 from evenstep.storage import read_json, write_json
 from evenstep.tracking.metrics_file import Row, each_row
 
@@ -119,7 +119,7 @@ def _media(kind: str, name: str, path: str) -> dict[str, Any]:
     with Path(path).open(encoding="utf-8", newline="") as file:
         if kind == "text":
             return {name: wandb.Html(f"<pre>{html.escape(file.read())}</pre>")}
-        columns, *rows = csv.reader(file)
+        columns, *rows = read_csv(file)
     return {name: wandb.Table(list(columns), rows)}
 
 

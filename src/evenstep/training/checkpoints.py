@@ -130,7 +130,7 @@ class Checkpoints:
 
     def remove_unused_shards(self) -> None:
         """Call it only while no save is under way."""
-        if folders := set((self.folder / SHARDS).glob("*")):
+        if folders := set((self.folder / SHARDS).glob("step-[0-9]*-????????")):
             for folder in folders - set(map(self._shards_of, self.folder.glob("*.pt"))):
                 shutil.rmtree(folder, ignore_errors=True)
 
@@ -156,10 +156,6 @@ class Checkpoints:
         if damage:
             raise UserError("\n".join([*damage, "To start afresh, use another hydra.run.dir."]))
         return None
-
-    def remove_partial_files(self) -> None:
-        for path in self.folder.glob(".*.partial"):
-            path.unlink()
 
     def _earlier(self) -> list[Path]:
         paths = [path for path in self.folder.glob("step-*.pt") if path.stem[5:].isdigit()]

@@ -39,6 +39,7 @@ class CheckpointConfig:
     background: bool = True
     gather: bool = True
     remote: str | None = None
+    remote_code: bool = False
 
     def __post_init__(self) -> None:
         require_at_least("checkpoint.keep", self.keep, 1)
@@ -102,7 +103,7 @@ class Saver:
         if not self.is_sharded:
             return
         token = self.ranks.broadcast(uuid.uuid4().hex)
-        mark = self.checkpoints.folder.parent / f".{token}.partial"
+        mark = self.checkpoints.folder.parent / f".{token}.0.partial"
         with self.ranks.share_errors():
             if self.ranks.is_rank_zero:
                 mark.touch()

@@ -1,8 +1,6 @@
 """`evenstep export`: the weights, the classes and the preprocessing, for use without evenstep."""
 
 import copy
-import shutil
-import tempfile
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -20,6 +18,7 @@ from evenstep.distributed.ranks import Ranks
 from evenstep.errors import UserError, missing_extra
 from evenstep.experiment.checks.export import ExportCheck
 from evenstep.experiment.factory import Factory
+from evenstep.experiment.tools.export_folder import FORMAT, exporting
 from evenstep.experiment.tools.predict import inputs_of
 from evenstep.experiment.trained import Trained
 from evenstep.refusals import refuse
@@ -30,7 +29,6 @@ from evenstep.storage import write_json
 from evenstep.training.modules import load_module_state
 from evenstep.training.only_trained import completed
 
-FORMAT = 1
 _BY_HAND = "You can call torch.onnx.export on evenstep.load(RUN) yourself."
 _CPU = torch.device("cpu")
 
@@ -43,8 +41,13 @@ def export_run(
     with job.in_workdir(), closing(Factory(job, Ranks())) as factory:
         augment = factory.augment(factory.plan(plan["dataset_size"]))
         inputs = inputs_of(factory, plan, augment)
-        with tempfile.TemporaryDirectory() as name:
-            folder, header = Path(name), {"format": FORMAT}
+        header = {"format": FORMAT}
+        record = {
+            "checkpoint": trained.path.name,
+            "step": trained.state["step"],
+            "weights": weights,
+        }
+        with exporting(out, record) as folder:
             tokenizer = _tokenizer_of(saved.config)
             task, model = factory.task(), factory.model()
             state = completed(trained.state, {"model": model})
@@ -60,14 +63,8 @@ def export_run(
                 check.compare("load_state_dict", partial(_from_tensors, factory, folder, buffers))
             if kind == "onnx":
                 _save_onnx(model, _example(check, augment, inputs), folder / "model.onnx")
-            origin = {
-                "checkpoint": trained.path.name,
-                "step": trained.state["step"],
-                "weights": weights,
-            }
             built_with = (getattr(model, "pretrained_cfg", None) or {}).get("built_with", {})
-            origin["model"] = built_with | saved.config["model"]
-            write_json(folder / "model.json", header | origin)
+            record["model"] = built_with | saved.config["model"]
             write_json(folder / "classes.json", header | {"classes": plan["classes"]})
             steps = _preprocessing(augment, inputs, saved.config["augment"])
             if tokenizer is not None:
@@ -75,13 +72,7 @@ def export_run(
                 longest = next(filter(None, lengths), plan.get("tokens_per_record"))
                 steps = {"tokenizer": tokenizer, "max_length": longest}
             write_json(folder / "preprocessing.json", header | steps)
-            try:
-                out.mkdir(parents=True, exist_ok=True)
-                for path in folder.iterdir():
-                    (shutil.copytree if path.is_dir() else shutil.copyfile)(path, out / path.name)
-            except OSError as error:
-                raise UserError(f"--out {out} cannot be written: {error}") from error
-            return sorted(path.name for path in folder.iterdir())
+    return record["files"]
 
 
 def _preprocessing(augment: Augment, inputs: Inputs | None, node: dict[str, Any]) -> dict[str, Any]:

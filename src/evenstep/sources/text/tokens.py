@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal
 
-from evenstep.errors import UserError, require_at_least
+from evenstep.errors import UserError, require_at_least, require_at_most
 from evenstep.sources.advice import listed
 from evenstep.sources.digest import digest
 from evenstep.sources.remote import RemoteReader
@@ -66,6 +66,7 @@ def tokens(
         quoting: `csv` or `none`. None is `none` where tabs separate the cells, and else `csv`.
     """
     require_at_least("dataset.context", context, 2)
+    require_at_most("dataset.context", context, 2**22)
     if prompt_column is not None and packing != "documents":
         raise UserError("dataset.prompt_column needs dataset.packing=documents.")
     keys = {
