@@ -20,6 +20,9 @@ def _offline_with_a_cache_of_its_own(tmp_path_factory):
     os.environ |= {f"WANDB_{kind}_DIR": str(home / "wandb") for kind in ("CONFIG", "CACHE", "DATA")}
     for name in [*(each for each in os.environ if each.startswith("AWS_")), "HYDRA_FULL_ERROR"]:
         os.environ.pop(name, None)
+    os.environ |= dict.fromkeys(
+        ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"), str(home / "no")
+    )
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 

@@ -1,7 +1,10 @@
 """`parallel=fsdp` trains what one rank trains, and its checkpoints open anywhere."""
 
 import json
+import os
 import shutil
+import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -9,11 +12,13 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from evenstep.distributed.ranks import Ranks
 from support.files import put
 from support.runs import checkpoint, column, rows, summary, weights
 from support.texts import word_tokenizer
 from toys.own import Blobs, StopAt, Stoppable, node, own, whole
 from toys.ranks import own_on_ranks
+from toys.running import STANDALONE, Process
 
 RUN = "hydra.run.dir=run"
 FSDP = ("parallel=fsdp", "parallel.blocks=Block")
@@ -87,6 +92,38 @@ class Skips(Deep):
     def features(self, inputs):
         features = self.stem(inputs)
         return self.blocks[int(inputs[0, 0] > 1)](features)
+
+
+class Varies(Deep):
+    """From the fifth pass on it leaves a block out: on all ranks, or else on rank 1 alone."""
+
+    def __init__(self, on_all_ranks):
+        super().__init__()
+        self.passes, self.skips = 0, on_all_ranks or os.environ.get("RANK") == "1"
+
+    def features(self, inputs):
+        self.passes += torch.is_grad_enabled()
+        features = self.again(self.first(self.stem(inputs)))
+        for block in self.blocks[:: 2 if self.skips and self.passes > 4 else 1]:
+            features = block(features)
+        return features
+
+
+class Votes:
+    """Logs how often the ranks vote on the host in a step."""
+
+    def before_step(self, context):
+        self.count, self.original = 0, Ranks.all_reduce_max
+
+        def counted(ranks, values):
+            self.count += threading.current_thread() is threading.main_thread()
+            return self.original(ranks, values)
+
+        Ranks.all_reduce_max = counted
+
+    def after_step(self, context):
+        Ranks.all_reduce_max = self.original
+        context.log({"votes": self.count})
 
 
 def experiments():
@@ -196,6 +233,29 @@ def test_the_other_commands_read_sharded_checkpoints_and_a_save_needs_all_its_sh
     torch.testing.assert_close(weights("whole"), weights("whole_fork"), rtol=0, atol=1e-5)
     shutil.rmtree("apart/checkpoints/shards")
     assert "missing or damaged" in refused("eval", "apart")
+
+
+@pytest.mark.slow
+def test_votes_stop_once_the_order_is_steady_and_a_later_change_is_still_seen(cli):
+    runs = {"votes": own(Deep, Scored, name="votes", top={"callbacks": {"votes": node(Votes)}})}
+    for name in ("all", "one"):
+        runs[name] = own(node(Varies, on_all_ranks=name == "all"), Scored, name=name)
+    runs = {name: (*each, *FSDP, "find_unused_parameters=true") for name, each in runs.items()}
+    own_on_ranks(2, runs)
+    first, second, *later = column("votes", "votes")
+    assert first == second and set(later) == {first - 3}  # one fewer for each block
+    assert "only some ranks call blocks.1" in Path("one.error").read_text()
+    cli("train", *runs["all"], "hydra.run.dir=alone")
+    assert_close("all", "alone")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in kB there")
+def test_writing_a_shard_takes_at_most_half_its_size_more_than_the_copy():
+    command = (*STANDALONE, "--nproc-per-node=2", "-m", "toys.shard_memory")
+    Process(*command, MALLOC_MMAP_THRESHOLD_="1048576").finish()
+    for rank in "01":
+        assert 1 <= float(Path(f"peak.{rank}").read_text()) <= 1.5
 
 
 @pytest.mark.slow

@@ -2,13 +2,13 @@
 
 import os
 import signal
-import socket
 import sys
 from pathlib import Path
 
 import pytest
 
 from support.runs import ROOT, assert_same_run, checkpoint, read_json, rows, summary
+from support.store import free_port
 from toys.running import EVENSTEP, STANDALONE, TOY, Process, has_rows
 
 pytestmark = [
@@ -44,16 +44,46 @@ def test_the_users_own_torchrun_gives_the_same_run_in_one_folder_despite_a_resta
     assert_same_run(run, launched[0])
 
 
-def test_two_nodes_give_the_run_of_two_ranks(launched):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    variables = {"NODES": "2", "HEAD": f"127.0.0.1:{port}", "RANKS_PER_NODE": "1"}
+def node(port, is_head, **variables):
+    variables = {"NODES": "2", "HEAD": f"127.0.0.1:{port}", "RANKS_PER_NODE": "1"} | variables
     variables |= {"PYTHON": sys.executable, "OMP_NUM_THREADS": "1", "PET_LOCAL_ADDR": "127.0.0.1"}
-    nodes = [Process(ROOT / "scripts/torchrun.sh", *NOISY, **variables) for _ in range(2)]
-    assert "".join(node.finish() for node in nodes).count("Finished") == 1
+    variables["RDZV_CONF"] = f"is_host={is_head}"
+    return Process(ROOT / "scripts/torchrun.sh", *NOISY, **variables)
+
+
+def test_two_nodes_give_the_run_of_two_ranks_and_a_late_head_is_waited_for(launched):
+    port = free_port()
+    early = node(port, is_head=False)
+    node(port, is_head=False, JOIN_SECONDS="3").finish(1)  # one that does not wait has given up
+    nodes = [early, node(port, is_head=True)]
+    assert "".join(each.finish() for each in nodes).count("Finished") == 1
     (run,) = Path("runs").iterdir()
     assert_same_run(run, launched[0])
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_two_nodes_rejoin_after_a_kill_that_the_other_does_not_notice(launched, victim):
+    port, trouble = free_port(), {"TOY_TROUBLE": f"SIGKILL 8 {victim}", "TOY_OTHERS": "wait"}
+    restarts = {"MAX_RESTARTS": "1", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "1"}
+    nodes = [node(port, is_head, **trouble, **restarts) for is_head in (True, False)]
+    assert "Resuming" in "".join(each.finish() for each in nodes)
+    (run,) = Path("runs").iterdir()
+    assert_same_run(run, launched[0])
+
+
+@pytest.mark.parametrize(("name", "advice"), [("SIGKILL", "memory"), ("SIGABRT", "NCCL")])
+def test_a_rank_that_dies_while_the_other_waits_ends_the_run_with_its_cause(name, advice):
+    trouble = {"TOY_TROUBLE": f"{name} 3 1", "TOY_OTHERS": "wait"}
+    Process(*EVENSTEP, "train", *ENDLESS, "launch.nproc=2", **trouble).finish(1)
+    assert f"rank 1 was killed by {name}" in summary("run")["error"]
+    assert advice in summary("run")["error"]
+
+
+def test_the_collective_timeout_ends_a_wait_for_a_rank_that_is_stuck_in_validation():
+    keys = ("launch.nproc=2", "launch.collective_timeout=8seconds", "hydra.run.dir=run")
+    output = Process(*EVENSTEP, "train", *NOISY, *keys, TOY_TROUBLE="stuck 1").finish(1)
+    assert "waited for launch.collective_timeout=8seconds" in output and "Traceback" not in output
+    assert summary("run")["status"] == "failed"
 
 
 def test_a_killed_rank_is_restarted_from_the_checkpoint(launched):

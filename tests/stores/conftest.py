@@ -17,8 +17,7 @@ def store(_server, monkeypatch):
     """A proxy with no faults yet, and a new bucket under `url`."""
     for name, value in _server.variables.items():
         monkeypatch.setenv(name, value)
-    _server.delay, _server.failing, _server.refusing = 0, 0, False
-    _server.requests = _server.failed = _server.bytes_read = 0
+    _server.reset()
     _server.bucket = uuid.uuid4().hex
     _server.url = f"s3://{_server.bucket}"
     _server.client().create_bucket(Bucket=_server.bucket)

@@ -2,12 +2,15 @@
 
 import json
 import shutil
+import subprocess
+import time
 from pathlib import Path
 
 import pytest
 import torch
 
-from support.runs import assert_same_run, contents, summary
+from support.files import put
+from support.runs import assert_same_run, contents, summary, weights
 from toys.own import Events, Stoppable, node, own
 
 RUN = "hydra.run.dir=run"
@@ -123,7 +126,70 @@ def test_what_is_wrong_with_a_store_is_said_before_training(refused, store, toy,
     assert "the bucket s3://nowhere does not exist" in message("s3://nowhere/a")
     assert "Write it as s3://" in message("bucket/a")
     assert "hunter2" not in message("s3://me:hunter2@bucket/a")
-    store.refusing = True
+    store.refusal = "403 Forbidden", ""
     assert "AWS_ACCESS_KEY_ID" in message(f"{store.url}/a")
-    store.refusing, store.failing = False, 1
+    store.refusal, store.failing = None, 1
     assert "503" in message(f"{store.url}/a")
+
+
+def wide():
+    return torch.nn.Sequential(torch.nn.Linear(4, 20_000), torch.nn.Linear(20_000, 3))
+
+
+@pytest.mark.slow
+def test_a_checkpoint_that_takes_ten_timeouts_to_move_is_mirrored_and_resumed(
+    cli, store, monkeypatch
+):
+    monkeypatch.setenv("EVENSTEP_STORE_TIMEOUT", "2")
+    train = ("train", *own(wide), "optimizer.lr=1e-5", "schedule.checkpoint_every=never")
+    store.rate, started = 60_000, time.monotonic()
+    assert "Waiting for the upload" in cli(*train, f"checkpoint.remote={store.url}/a", RUN).out
+    assert Path("run/checkpoints/last.pt").stat().st_size / store.rate > 10 * 2
+    cli("resume", f"{store.url}/a", "hydra.run.dir=again")
+    assert time.monotonic() - started > 2 * 10 * 2  # so the proxy did hold both back
+    store.rate = None
+    for name in ("run", "again"):
+        cli("resume", name, "schedule.length=10batches", "checkpoint.remote=null")
+    assert_same_run("again", "run")
+
+
+def test_a_lengthened_run_is_not_finished_in_its_mirror_until_it_is(cli, refused, store, toy):
+    url, longer = f"{store.url}/a", "schedule.length=12batches"
+    cli("train", *toy, f"checkpoint.remote={url}", RUN)
+    store.refusal, store.refusing = ("403 Forbidden", ""), "PUT .*/(last|best).pt"
+    assert "its mirror is behind" in refused("resume", "run", longer)
+    store.refusal = None
+    cli("resume", url, "hydra.run.dir=elsewhere")
+    assert_same_run("elsewhere", "run")
+    assert Path("elsewhere/checkpoints/finished-step-8.pt").exists()
+
+
+def test_local_checkpoints_stay_until_the_mirrors_have_arrived(
+    cli, interrupted, refused, store, toy
+):
+    train = ("train", *toy, f"checkpoint.remote={store.url}/a")
+    interrupted(3, *train, RUN)
+    cli(*train, "hydra.run.dir=elsewhere")
+    put("run/checkpoints/teacher.pt", "mine"), put("run/media/talk.mp4", "mine")
+    before = contents("run")
+    store.refusal, store.refusing = ("403 Forbidden", ""), "GET .*/last.pt"
+    assert "refuses access" in refused(*train, RUN)
+    assert contents("run") == before
+    store.refusal = None
+    store.client().put_object(Bucket=store.bucket, Key="a/checkpoints/", Body=b"")
+    store.client().put_object(Bucket=store.bucket, Key="a/checkpoints/shards/", Body=b"")
+    cli(*train, RUN)
+    torch.testing.assert_close(weights("run"), weights("elsewhere"), rtol=0, atol=0)
+    assert Path("run/checkpoints/teacher.pt").exists() and Path("run/media/talk.mp4").exists()
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_a_mirror_gets_only_the_runs_own_files_and_code_only_if_asked(cli, store, toy, asked):
+    put(".env", "KEY=\n"), put("run/notes.txt", "private"), put("run/media/talk.mp4", "private")
+    git = ["git", "-c", "user.name=me", "-c", "user.email=me@example.invalid"]
+    for command in (["init", "-q"], ["add", ".env"], ["commit", "-qm", "start"]):
+        subprocess.run(git + command, check=True)
+    put(".env", "KEY=private\n")
+    cli("train", *toy, f"checkpoint.remote={store.url}/a", f"checkpoint.remote_code={asked}", RUN)
+    leaks = [key for key, content in objects(store).items() if b"private" in content]
+    assert leaks == ["a/code.diff"] * asked

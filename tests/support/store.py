@@ -1,6 +1,7 @@
 """A proxy on loopback in front of an S3 server, which counts, delays and fails requests."""
 
 import asyncio
+import math
 import os
 import random
 import re
@@ -12,19 +13,15 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-_FAILURE = b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
-_REFUSAL = b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
+_REPLY = "HTTP/1.1 {}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n{}"
 _START = re.compile(rb"(GET|PUT|POST|HEAD|DELETE) /\S* HTTP/1\.1\r\n")
 
 KEYS = {"AWS_ACCESS_KEY_ID": "dummy-key", "AWS_SECRET_ACCESS_KEY": "dummy-secret"}
 
 
 class Proxy:
-    """Set `delay` in seconds, `failing` as a share of the requests, or `refusing`."""
-
     def __init__(self, port):
-        self.delay, self.failing, self.refusing = 0.0, 0.0, False
-        self.requests = self.failed = self.bytes_read = 0
+        self.reset()
         self._port, self._draws = port, random.Random(0)
         self._open = set()  # asyncio holds its tasks only weakly
         self._loop = asyncio.new_event_loop()
@@ -36,6 +33,16 @@ class Proxy:
             "AWS_EC2_METADATA_DISABLED": "true",
         }
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+    def reset(self):
+        self.delay = 0.0  # seconds before each request
+        self.failing = 0.0  # the share of the requests that get a 503
+        self.rate = None  # bytes a second, for each connection and direction
+        self.cut_after = None  # bytes of replies, after which a connection breaks
+        self.refusal = None  # a status and a body, for the requests that `refusing` matches
+        self.refusing = ""
+        self.heads = []  # of the requests
+        self.requests = self.failed = self.bytes_read = 0
 
     def client(self):
         import boto3
@@ -59,24 +66,34 @@ class Proxy:
             while piece := await asked.read(2**20):
                 if _START.match(piece):
                     self.requests += 1
+                    self.heads.append(head := piece.partition(b"\r\n\r\n")[0].decode())
                     await asyncio.sleep(self.delay)
-                    if self.refusing or self._draws.random() < self.failing:
+                    refusal = self.refusal if re.match(self.refusing, head) else None
+                    if refusal or self._draws.random() < self.failing:
                         self.failed += 1
-                        answer.write(_REFUSAL if self.refusing else _FAILURE)
+                        status, body = refusal or ("503 Service Unavailable", "")
+                        answer.write(_REPLY.format(status, len(body), body).encode())
                         break
-                ask.write(piece)
-                await ask.drain()
+                await self._send(ask, piece)
         ask.close()
         await back
         self._open.remove(back)
 
     async def _pass_back(self, answered, answer):
+        sent = 0
         with suppress(OSError):
-            while piece := await answered.read(2**20):
+            while sent < (self.cut_after or math.inf) and (piece := await answered.read(2**20)):
                 self.bytes_read += len(piece)
-                answer.write(piece)
-                await answer.drain()
+                sent += len(piece)
+                await self._send(answer, piece)
         answer.close()
+
+    async def _send(self, writer, content):
+        size = self.rate // 10 if self.rate else len(content)
+        for at in range(0, len(content), size):
+            writer.write(piece := content[at : at + size])
+            await writer.drain()
+            await asyncio.sleep(len(piece) / (self.rate or math.inf))
 
 
 def free_port():

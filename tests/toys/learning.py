@@ -31,6 +31,7 @@ class Watched(Classification):
     """Writes down what it trains on. A variable makes trouble, so that the config stays alike.
 
     TOY_TROUBLE is `what call rank`: at this rank's so-manieth micro-batch, once, that happens.
+    With TOY_OTHERS, the other rank then waits for good.
     """
 
     has_started = False
@@ -51,9 +52,18 @@ class Watched(Classification):
             with Path(f"{self.seen}.{rank}").open("a") as file:
                 print(json.dumps(batch[0].flatten(1)[:, :2].tolist()), file=file)
         what, *when = os.environ.get("TOY_TROUBLE", "none").split()
-        if when == [str(self.calls), rank] and not int(
-            os.getenv("TORCHELASTIC_RESTART_COUNT", "0")
+        is_due = when[:1] == [str(self.calls)]
+        if (
+            is_due
+            and when[1:] != [rank]
+            and os.getenv("TOY_OTHERS")
+            and not Path("waited").exists()
         ):
+            Path("waited").touch()
+            time.sleep(1000)  # as under NCCL, where a rank does not notice that its peer has died
+        if is_due and when[1:] == [rank] and not int(os.getenv("TORCHELASTIC_RESTART_COUNT", "0")):
+            while os.getenv("TOY_OTHERS") and not Path("waited").exists():
+                time.sleep(0.05)
             if what == "raise":
                 raise ZeroDivisionError("the toy's own error")
             os.kill(os.getpid(), getattr(signal, what))
@@ -64,6 +74,8 @@ class Watched(Classification):
         if self.has_started and os.environ.get("TOY_TROUBLE") == f"validation {self.calls}":
             os.kill(os.getpid(), signal.SIGTERM)
             time.sleep(0.6)
+        if self.has_started and os.environ.get("TOY_TROUBLE") == f"stuck {os.getenv('RANK')}":
+            time.sleep(1000)
         return super().evaluate(model, batch)
 
 

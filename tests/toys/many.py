@@ -1,4 +1,7 @@
-"""Runs a list of trainings on the ranks of one torchrun, which spares each the start-up."""
+"""Runs a list of trainings on the ranks of one torchrun, which spares each the start-up.
+
+They are held to NCCL's rules.
+"""
 
 import json
 import os
@@ -9,9 +12,11 @@ from evenstep.config.job import Job
 from evenstep.distributed.ranks import Joining, join, torchrun_store
 from evenstep.errors import SharedError
 from evenstep.experiment.attempt import run_attempt
+from toys import nccl_rules
 
 if __name__ == "__main__":
-    ranks = join(Joining(), torchrun_store())
+    nccl_rules.enforce()
+    ranks = join(Joining(timeout=240), torchrun_store())
     for name, (fields, trouble) in json.loads(Path(sys.argv[1]).read_text()).items():
         os.environ["TOY_TROUBLE"] = trouble
         try:

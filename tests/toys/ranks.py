@@ -10,6 +10,7 @@ import pytest
 from evenstep.config.compose import compose_dry
 from evenstep.config.request import read_request
 from evenstep.launch.launcher import run_job
+from toys import nccl_rules
 from toys.running import STANDALONE, TOY, Process
 
 
@@ -26,10 +27,11 @@ def job(name, overrides, nproc):
     return replace(found, folder=str(here / name), workdir=str(here))
 
 
-def run_on_ranks(nproc, jobs):
+def run_on_ranks(nproc, jobs, status=0):
     """`jobs` holds (job, TOY_TROUBLE) pairs. A refused job leaves its message in NAME.error."""
     Path("jobs.json").write_text(json.dumps(jobs, default=vars))
-    Process(*STANDALONE, f"--nproc-per-node={nproc}", "-m", "toys.many", "jobs.json").finish()
+    command = (*STANDALONE, f"--nproc-per-node={nproc}", "-m", "toys.many", "jobs.json")
+    return Process(*command, **nccl_rules.VARIABLES).finish(status, seconds=600)
 
 
 def train_all(tmp_path_factory, jobs, rank_counts=(1, 2, 3)):
@@ -48,10 +50,10 @@ def train_all(tmp_path_factory, jobs, rank_counts=(1, 2, 3)):
     return folders
 
 
-def own_on_ranks(nproc, runs):
+def own_on_ranks(nproc, runs, status=0):
     """`runs` holds overrides by folder. `name+` is the folder `name` again, to resume it."""
     jobs = {}
     for name, overrides in runs.items():
         (made,) = compose_dry(read_request(list(overrides)))
         jobs[name] = replace(made, folder=str(Path(name.rstrip("+")).absolute())), "none"
-    run_on_ranks(nproc, jobs)
+    return run_on_ranks(nproc, jobs, status)

@@ -1,19 +1,25 @@
 """Reads a text file in the encoding that a key states."""
 
 import gzip
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO
 
 from evenstep.errors import UserError
 
 _DEFAULT = "utf-8-sig"  # with or without a byte order mark
+LONGEST = 2**27  # characters of a line, or of any text that is held whole
 
 
 def read_text(path: Path, encoding: str | None = None, key: str | None = None) -> str:
     """The whole of a file, which may be in a store. `key` is the config key of `encoding`."""
     with _explained(path, encoding, key):
+        if isinstance(path, Path) and path.stat().st_size > LONGEST:  # before it fills the memory
+            with path.open(encoding=encoding or _DEFAULT) as file:
+                deque(lines_of(file, path), 0)
         text = path.read_bytes().decode(encoding or _DEFAULT)
     if "\0" in text:
         raise not_text(path, encoding, key)
@@ -27,6 +33,20 @@ def open_text(path: Path, encoding: str | None, newline: str | None) -> Iterator
     with _explained(path, encoding, "dataset.encoding"):
         with opener(path, "rt", encoding=encoding or _DEFAULT, newline=newline) as file:
             yield file  # type: ignore[misc]
+
+
+def lines_of(file: IO[str], path: Path) -> Iterator[str]:
+    for number, line in enumerate(iter(partial(file.readline, LONGEST + 1), ""), 1):
+        if len(line) > LONGEST:
+            raise too_long(f"{path}, line {number}")
+        yield line
+
+
+def too_long(place: str) -> UserError:
+    return UserError(
+        f"{place} is longer than the limit of {LONGEST:,} characters.\nCut it into several. For "
+        "dataset=tokens, a .txt file may have any size."
+    )
 
 
 def not_text(path: Path, encoding: str | None, key: str | None) -> UserError:
@@ -51,5 +71,7 @@ def _explained(path: Path, encoding: str | None, key: str | None) -> Iterator[No
     except (OSError, EOFError) as error:
         cause = getattr(error, "strerror", None) or error
         raise UserError(f"{path} cannot be read: {cause}.") from error
+    except MemoryError as error:
+        raise UserError(f"{path} is too large for the memory.\nCut it into several.") from error
     except UnicodeError as error:
         raise not_text(path, encoding, key) from error

@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -99,6 +99,15 @@ class Source:
     def files(self, split: str) -> list[Path]:
         return local_files(str(self.root), split, self.splits)
 
+    def text_files(self, split: str) -> list[Path] | None:
+        """The split's files if each is one document, which can then be read in blocks."""
+        if self.root is None or self.columns != {"text_column": "text"} or self.split_column:
+            return None
+        files = self.files(split)
+        if {KINDS.get(suffix_of(path)) for path in files + self.files("train")} != {"text"}:
+            return None
+        return list(map(_on_disk, files))
+
     def _open(self, split: str, streaming: bool) -> tuple[Any, list[str]]:
         """A split has its own files, and those rows of the training files that name it."""
         import datasets
@@ -163,7 +172,7 @@ class Source:
         name, revision = hub_commit(str(self.name), "dataset")
         chosen = (self.splits or {}).get(split)
         if self.splits is None:
-            known = datasets.get_dataset_split_names(name, self.subset, revision=revision)
+            known = _split_names(name, self.subset, revision)
             chosen = next((each for each in SPLIT_NAMES[split] if each in known), None)
             if chosen is None and split == "val" and (alike := [k for k in known if "val" in k]):
                 raise UserError(
@@ -264,6 +273,14 @@ class Source:
             ):
                 unread.add(row)
         unread.check(path)
+
+
+@lru_cache
+def _split_names(name: str, subset: str | None, revision: str | None) -> list[str]:
+    """Asked once, since the Hub limits its calls, and every rank opens every split."""
+    import datasets
+
+    return datasets.get_dataset_split_names(name, subset, revision=revision)
 
 
 def _heading(wanted: str, headings: list[str]) -> str | None:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import json
 import sys
 from collections.abc import Iterable, Iterator
@@ -11,7 +12,9 @@ from typing import Any, Literal
 
 from evenstep.errors import UserError
 from evenstep.sources.formats.tables import TableOptions, json_objects, simplified
-from evenstep.sources.formats.text import not_text, open_text
+from evenstep.sources.formats.text import LONGEST, lines_of, not_text, open_text, too_long
+
+BLOCK = 2**18  # characters
 
 Quoting = Literal["csv", "none"]
 Rows = Iterator[tuple[str, dict[str, Any]]]  # each row's place, for messages, and its cells
@@ -27,11 +30,18 @@ def suffix_of(path: Path) -> str:
 
 
 def document_rows(path: Path, options: TextOptions) -> Rows:
+    blocks = list(itertools.islice(text_blocks(path, options), LONGEST // BLOCK + 1))
+    if sum(map(len, blocks)) > LONGEST:
+        raise too_long(str(path))
+    yield str(path), {"text": "".join(blocks)}
+
+
+def text_blocks(path: Path, options: TextOptions) -> Iterator[str]:
     with open_text(path, options.encoding, None) as file:
-        text = file.read()
-    if "\0" in text:
-        raise not_text(path, options.encoding, "dataset.encoding")
-    yield str(path), {"text": text}
+        while block := file.read(BLOCK):
+            if "\0" in block:
+                raise not_text(path, options.encoding, "dataset.encoding")
+            yield block
 
 
 def json_rows(path: Path, options: TextOptions) -> Rows:
@@ -40,7 +50,8 @@ def json_rows(path: Path, options: TextOptions) -> Rows:
         is_list = suffix_of(path) == ".json" and file.read(4096).lstrip().startswith("[")
         file.seek(0)
         if not is_list:
-            yield from ((f"{path}, line {n}", row) for n, row in json_objects(path, file))
+            found = json_objects(path, lines_of(file, path))
+            yield from ((f"{path}, line {number}", row) for number, row in found)
             return
         try:
             rows = json.load(file)
@@ -64,7 +75,7 @@ def csv_rows(path: Path, options: TextOptions) -> Rows:
         )
     headings = options.header
     with open_text(path, options.encoding, "") as file:
-        for line, cells in _cells(path, file, delimiter, quoting):
+        for line, cells in _cells(path, lines_of(file, path), delimiter, quoting):
             if headings is None:
                 headings = _checked_header(path, cells, options)
             elif len(cells) < len(headings) or any(cells[len(headings) :]):
@@ -122,7 +133,8 @@ def _is_quoted(path: Path, options: TextOptions) -> bool:
     has_quotes = False
     with open_text(path, options.encoding, "") as file:
         try:
-            for number, cells in enumerate(csv.reader(remembered(file), "excel-tab", strict=True)):
+            reader = csv.reader(remembered(lines_of(file, path)), "excel-tab", strict=True)
+            for number, cells in enumerate(reader):
                 if '"' in (stored := "".join(raw)):
                     if number == 0 and options.header is None:  # a writer that quotes all texts
                         return True

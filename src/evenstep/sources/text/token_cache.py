@@ -10,8 +10,7 @@ A copy of the folder can be a dataset's root, on a disk or in an object store.
 import fcntl
 import hashlib
 import io
-import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,18 +20,16 @@ from tqdm import tqdm
 
 from evenstep.errors import UserError
 from evenstep.sources.index import cache_path
-from evenstep.sources.record_keys import group_of_cell
 from evenstep.sources.remote import Piece, RemoteReader
-from evenstep.sources.text.hub import PLACE
-from evenstep.sources.text.tokenizer import encode, identity_of
+from evenstep.sources.text.token_writer import Document, TokenWriter
+from evenstep.sources.text.tokenizer import identity_of
 from evenstep.storage import read_json, replacing, write_json
 from evenstep.stores.url import is_url
 
 FORMAT = 1
 PIECE = 2000  # documents
 
-# The cells of a range of documents, by the config keys of their columns.
-Read = Callable[[range], dict[str, list[Any]]]
+Read = Callable[[range], Iterable[Document]]
 
 
 @dataclass(frozen=True)
@@ -100,9 +97,9 @@ def _build(folder: Path, tokenizer: Any, count: int, read: Read) -> None:
     }
     with tqdm(desc="Tokenizing", total=count, unit=" documents", delay=1) as bar:
         for path, span in pieces.items():
-            if not path.exists():
-                with replacing(path) as file:
-                    np.savez(file, **_tokenized(tokenizer, read(span), span, dtype))
+            if not (path.exists() and path.with_suffix(".tokens").exists()):
+                with replacing(path) as file, replacing(path.with_suffix(".tokens")) as tokens:
+                    np.savez(file, **TokenWriter(tokenizer, tokens, dtype).write(read(span)))
             bar.update(len(span))
 
     def joined(name: str) -> np.ndarray:
@@ -114,8 +111,10 @@ def _build(folder: Path, tokenizer: Any, count: int, read: Read) -> None:
         header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": (total,)}
         np.lib.format.write_array_header_1_0(file, header)
         for path in pieces:
-            file.write(content := _part(path, "tokens").tobytes())
-            digest.update(content)
+            with path.with_suffix(".tokens").open("rb") as tokens:
+                while content := tokens.read(2**22):
+                    file.write(content)
+                    digest.update(content)
     for name, array in {"ends": ends, "prompts": joined("prompts")}.items():
         digest.update(array.tobytes())
         with replacing(folder / f"{name}.npy") as file:
@@ -127,45 +126,10 @@ def _build(folder: Path, tokenizer: Any, count: int, read: Read) -> None:
     facts = {"documents": len(ends), "empty": count - len(ends), "hash": digest.hexdigest()[:16]}
     facts["tokenizer"] = identity_of(tokenizer)
     write_json(folder / "cache.json", {"format": FORMAT, **facts})
-    for path in [*pieces, *folder.glob(".*.partial")]:
+    for path in [*folder.glob("piece-*"), *folder.glob(".*.partial")]:
         path.unlink()
 
 
 def _part(path: Path, name: str) -> np.ndarray:
     with np.load(path) as piece:
         return piece[name]
-
-
-def _tokenized(
-    tokenizer: Any, cells: dict[str, list[Any]], span: range, dtype: Any
-) -> dict[str, Any]:
-    """A fast tokenizer shares a list of texts out over the cores. Empty documents are left out."""
-    texts, prompts = cells["text_column"], cells.get("prompt_column")
-    places = cells.get(PLACE) or [f"row {number}" for number in span]
-    for key in ("text_column", "prompt_column"):
-        for place, text in zip(places, cells.get(key, ()), strict=False):
-            if not isinstance(text, str | None):
-                raise UserError(
-                    f"{place} has {str(text)[:40]} in dataset.{key}, which is not text."
-                )
-    kept = [n for n, text in enumerate(texts) if text and text.strip()]
-    own_groups = cells.get("group_column")
-    groups = [group_of_cell(own_groups[n], places[n]) for n in kept] if own_groups else []
-
-    def encoded(column: list[Any] | None, starts: bool) -> list[list[int]]:
-        if column is None or not kept:
-            return [[] for _ in kept]
-        return encode(tokenizer, [column[n] or "" for n in kept], starts)
-
-    def without_end(tokens: list[int]) -> list[int]:  # some tokenizers add it themselves
-        return tokens[:-1] if tokens[-1:] == [tokenizer.eos_token_id] else tokens
-
-    heads = list(map(without_end, encoded(prompts, True)))
-    bodies = map(without_end, encoded(texts, prompts is None))
-    documents = [[*a, *b, tokenizer.eos_token_id] for a, b in zip(heads, bodies, strict=True)]
-    return {
-        "tokens": np.fromiter(itertools.chain.from_iterable(documents), dtype),
-        "lengths": np.array(list(map(len, documents)), np.int64),
-        "prompts": np.array(list(map(len, heads)), np.int64),
-        "groups": np.array(groups, np.uint64).view(np.int64),
-    }

@@ -70,13 +70,23 @@ def encode(
     ]
 
 
-def identity_of(tokenizer: Any) -> str:
+def is_bytes(tokenizer: Any) -> bool:
+    return isinstance(tokenizer, _Bytes)
+
+
+def identity_of(tokenizer: Any, class_name: str | None = None) -> str:
     """Changes whenever a text could get other tokens."""
-    if isinstance(tokenizer, _Bytes):
+    if is_bytes(tokenizer):
         return BYTES
     if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
         rules = tokenizer.get_vocab()
     else:  # the last call's options stay behind in these two
         rules = json.loads(backend.to_str()) | {"truncation": None, "padding": None}
-    text = json.dumps([rules, type(tokenizer).__name__, tokenizer.eos_token_id], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()
+    parts = [rules, class_name or type(tokenizer).__name__, tokenizer.eos_token_id]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def has_identity(tokenizer: Any, identity: str) -> bool:
+    """transformers 4 ends the names of its classes in `Fast`, and 5 does not."""
+    name = type(tokenizer).__name__.removesuffix("Fast")
+    return any(identity_of(tokenizer, each) == identity for each in (name, f"{name}Fast"))

@@ -1,7 +1,7 @@
 """`dataset=tokens`: finds a split's documents, and has them tokenized and laid out in rows."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -11,11 +11,14 @@ from evenstep.sources.digest import digest
 from evenstep.sources.remote import RemoteReader
 from evenstep.sources.roots import existing_root
 from evenstep.sources.text.hub import PLACE, Source, SplitNames
-from evenstep.sources.text.text_tables import Quoting, TextOptions
+from evenstep.sources.text.text_tables import Quoting, TextOptions, text_blocks
 from evenstep.sources.text.token_cache import Read, TokenCache, token_cache
 from evenstep.sources.text.token_rows import PackedRows, TokenRows
-from evenstep.sources.text.tokenizer import identity_of, load_tokenizer
+from evenstep.sources.text.token_writer import Document
+from evenstep.sources.text.tokenizer import has_identity, identity_of, load_tokenizer
 from evenstep.stores.url import is_url
+
+_ROWS_AT_ONCE = 100
 
 
 def tokens(
@@ -82,7 +85,7 @@ def tokens(
         if (top / "train" / "cache.json").is_file():
             if not (top / split / "cache.json").is_file():
                 return None
-            if (cache := TokenCache(top / split)).facts["tokenizer"] != identity_of(own):
+            if not has_identity(own, (cache := TokenCache(top / split)).facts["tokenizer"]):
                 raise UserError(
                     f"{top / split} was made with another tokenizer than {tokenizer}.\n"
                     "Set dataset.tokenizer to that one."
@@ -91,9 +94,9 @@ def tokens(
     if documents is not None:
 
         def listed_documents() -> tuple[int, Read]:
-            return len(documents), lambda span: {
-                "text_column": list(documents[span.start : span.stop])
-            }
+            return len(documents), lambda span: (
+                Document(f"row {n}", {"text_column": documents[n]}) for n in span
+            )
 
         identity = json.dumps([digest(list(documents)), "documents", identity_of(own)])
         return rows_of(token_cache(identity, own, listed_documents), [])
@@ -115,15 +118,14 @@ def _cache_of(source: Source, split: str, tokenizer: Any) -> TokenCache | None:
     """None if there is no such split. The cache says so too, which spares opening the files."""
 
     def opened() -> tuple[int, Read]:
+        if (files := source.text_files(split)) is not None:
+            return len(files), lambda span: (
+                Document(str(files[n]), {"text_column": text_blocks(files[n], source.options)})
+                for n in span
+            )
         if (rows := source.open(split)[0]) is None:
-            return 0, lambda _: {}
-        wanted = {k: v for k, v in (source.columns | {PLACE: PLACE}).items() if v in rows.features}
-
-        def read(span: range) -> dict[str, list[Any]]:
-            block = rows[span.start : span.stop]
-            return {key: block[column] for key, column in wanted.items()}
-
-        return len(rows), read
+            return 0, lambda _: ()
+        return len(rows), partial(_documents_in, rows, source.columns)
 
     if (origin := source.identity(split)) is None:
         if (rows := source.open(split)[0]) is None:
@@ -132,6 +134,15 @@ def _cache_of(source: Source, split: str, tokenizer: Any) -> TokenCache | None:
     cache = token_cache(json.dumps([origin, identity_of(tokenizer)]), tokenizer, opened)
     has_rows = cache.facts["documents"] or cache.facts["empty"]
     return cache if has_rows or split == "train" else None
+
+
+def _documents_in(rows: Any, columns: dict[str, str], span: range) -> Iterator[Document]:
+    wanted = {key: column for key, column in columns.items() if column in rows.features}
+    for start in span[::_ROWS_AT_ONCE]:
+        numbers = range(start, min(start + _ROWS_AT_ONCE, span.stop))
+        block = rows[numbers.start : numbers.stop]
+        for n, place in enumerate(block.get(PLACE) or [f"row {each}" for each in numbers]):
+            yield Document(place, {key: block[column][n] for key, column in wanted.items()})
 
 
 def _rows(
