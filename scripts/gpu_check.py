@@ -1,13 +1,16 @@
 """Checks the GPU paths, and times two ResNets against a loop written by hand: `make gpu-check`.
 
-It needs one GPU and no network, and writes one report. On a CPU it runs at a tiny size.
+It uses every GPU that it finds and no network, and writes one report. With fewer than two, ranks
+share the device through gloo. On a CPU it runs at a tiny size.
 """
 
 import argparse
 import json
 import multiprocessing
 import os
+import socket
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -19,6 +22,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import feature_pairs
 import gpu_parts
 import torch
 
@@ -36,6 +40,12 @@ PHOTOS = [
     "augment.size=32",
 ]
 SHARING = ["launch.nproc=2", "launch.backend=gloo"]
+GPUS = torch.cuda.device_count()
+RANKS = max(GPUS, 2)
+MANY = [f"launch.nproc={GPUS}"] if GPUS > 1 else SHARING
+FSDP = [*MANY, "parallel=fsdp", "parallel.min_block_size=100"]
+BY_KEYWORD = ["model._target_=gpu_parts.ByKeyword", "parallel.blocks=Noisy", "deterministic=true"]
+_ANYWAY = "GPU_CHECK_ANYWAY"
 
 
 class Skipped(Exception):
@@ -49,6 +59,67 @@ def train(run: str, *overrides: str, status: int = 0) -> dict[str, Any]:
         raise AssertionError(f"train {' '.join(overrides)} exited {returned}")
     rows = list(map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines()))
     return json.loads(Path(run, "summary.json").read_text()) | {"rows": rows}
+
+
+def callback(name: str) -> str:
+    return f"+callbacks.{name}._target_=gpu_parts.{name}"
+
+
+def needs_gpus(count: int, can_pretend: bool = False) -> None:
+    if count > GPUS and not (can_pretend and _ANYWAY in os.environ):
+        raise Skipped(f"it needs {count} GPU(s)")
+
+
+def on_gpus(count: int, check: Callable[..., str], *arguments: Any) -> str:
+    needs_gpus(count)
+    return check(*arguments)
+
+
+def pair(row: feature_pairs.Row) -> str:
+    needs_gpus(2, can_pretend=not row["sync_batchnorm"])
+    many = [*feature_pairs.overrides(row, "many", RANKS), *MANY]
+    if feature_pairs.is_refused(row, on_gpus=True):
+        assert evenstep(["train", *many]) == 1
+        return "refused"
+    if row["resume"]:
+        train("many", *many, status=75)
+    train("many", *many)
+    train("one", *feature_pairs.overrides(row, "one", RANKS, is_reference=True))
+    feature_pairs.compare(row, Path("many"), Path("one"))
+    return ", ".join(k if v is True else v for k, v in row.items() if v) + ": one rank's result"
+
+
+def two_nodes() -> str:
+    """Two agents with half of the GPUs each. A rank of the second is killed."""
+    needs_gpus(2, can_pretend=True)
+    own = [
+        *SHORT,
+        "deterministic=true",
+        f"schedule.checkpoint_every={STEPS // 4}batches",
+        *MANY[1:],
+    ]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        head = f"127.0.0.1:{probe.getsockname()[1]}"
+    here, each = Path(__file__).parent, RANKS // 2
+    variables = {"NODES": "2", "HEAD": head, "RANKS_PER_NODE": str(each), "MAX_RESTARTS": "1"}
+    variables |= {"PYTHON": sys.executable, "PYTHONPATH": str(here), "PET_LOCAL_ADDR": "127.0.0.1"}
+    command = [here / "torchrun.sh", *own, callback("KillOnce"), "hydra.run.dir=nodes"]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(GPUS)))).split(",")
+    agents = []
+    for node in range(2):
+        gpus = {"CUDA_VISIBLE_DEVICES": ",".join(visible[node * each :][:each])} if GPUS > 1 else {}
+        agents.append(subprocess.Popen(command, env=os.environ | variables | gpus))
+    assert [agent.wait() for agent in agents] == [0, 0] and Path("killed").exists()
+    found = json.loads(Path("nodes/summary.json").read_text())["weights_hash"]
+    assert found == train("whole", *own, f"launch.nproc={2 * each}")["weights_hash"]
+    return "the unbroken run's hash"
+
+
+def fails(expected: str, *overrides: str) -> str:
+    assert evenstep(["train", "launch.nproc=1", *SHORT, *overrides, "hydra.run.dir=run"]) == 1
+    error = json.loads(Path("run/summary.json").read_text())["error"]
+    assert expected in error, error
+    return error.partition("\n")[0]
 
 
 def learns(*overrides: str) -> str:
@@ -71,7 +142,7 @@ def agree(*runs: list[str]) -> str:
 
 
 def resumes(*overrides: str) -> str:
-    own = [*SHORT, *overrides, "deterministic=true", "+callbacks.stop._target_=gpu_parts.StopOnce"]
+    own = [*SHORT, *overrides, "deterministic=true", callback("StopOnce")]
     train("broken", *own, status=75)
     hashes = train("broken", *own)["weights_hash"], train("whole", *own)["weights_hash"]
     assert hashes[0] == hashes[1], hashes
@@ -86,7 +157,7 @@ def never_waits(*overrides: str) -> str:
         raise Skipped("a CPU has nothing to wait for")
     gpu_parts.write_photos(Path("photos"))
     quiet = [f"schedule.{event}_every=never" for event in ("log", "validate", "checkpoint")]
-    train("run", *SHORT, *quiet, *overrides, "+callbacks.strict._target_=gpu_parts.NoWaiting")
+    train("run", *SHORT, *quiet, *overrides, callback("NoWaiting"))
     return "no step waited for the GPU"
 
 
@@ -120,21 +191,45 @@ def speed(name: str) -> str:
     return f"{ratio:.3f}x the loop by hand ({rates_text}; the target is 0.97x)"
 
 
-def compiles() -> str:
+def compiles(*overrides: str) -> str:
     if not ON_GPU:  # generating code for a CPU takes minutes, and shows nothing of a GPU's
         torch.compile = partial(torch.compile, backend="aot_eager")
-    return learns("compile=true")
+    return learns("compile=true", *overrides)
 
 
 CHECKS: dict[str, Callable[[], str]] = {
     "compile": compiles,
     "the default run": default_run,
     "nccl on one rank": partial(learns, "launch.max_restarts=1"),
-    "DDP on two gloo ranks": partial(learns, *SHARING, "precision=fp16"),
-    "FSDP on two gloo ranks": partial(
-        resumes, *SHARING, "parallel=fsdp", "parallel.min_block_size=100", "ema_decay=0.9"
+    "CUDA graphs and accumulation": partial(
+        on_gpus, 1, compiles, "compile_mode=reduce-overhead", "micro_batch_size=16"
     ),
-    "exact on 1 and 2 ranks": partial(agree, EXACT, [*EXACT, *SHARING]),
+    "DDP": partial(learns, *MANY, "precision=fp16"),
+    "FSDP, SGD and test_at_end": partial(resumes, *FSDP, "ema_decay=0.9", "test_at_end=true"),
+    "FSDP's saves keep off GPU 0": partial(on_gpus, 2, learns, *FSDP, callback("OwnGpuOnly")),
+    "SyncBatchNorm": partial(on_gpus, 2, learns, *MANY, "sync_batchnorm=true"),
+    "two nodes and a kill": two_nodes,
+    "a stuck rank is named": partial(
+        on_gpus, 2, fails, "rank 1 made", *MANY, callback("Stuck"), "launch.stall_limit=60seconds"
+    ),
+    "a collective times out": partial(
+        *(on_gpus, 2, fails, "launch.collective_timeout", *FSDP, callback("Stuck")),
+        "launch.collective_timeout=60seconds",
+    ),
+    **{f"pairs {n + 1}": partial(pair, row) for n, row in enumerate(feature_pairs.rows())},
+    "dropout in a recomputed block": partial(
+        agree, BY_KEYWORD, [*BY_KEYWORD, "parallel.activation_checkpointing=true"]
+    ),
+    "exact on 1 rank and on all": partial(agree, EXACT, [*EXACT, *MANY]),
+    "exact segmentation": partial(
+        on_gpus,
+        1,
+        agree,
+        *[["experiment=segmentation", *SHORT, "exact=true", "micro_batch_size=4"]] * 2,
+    ),
+    "exact, out of memory": partial(
+        on_gpus, 1, fails, "ran out of memory", *EXACT, "task._target_=gpu_parts.Greedy"
+    ),
     "exact on 1 and 3 ranks, bf16": partial(
         agree, [*EXACT, "precision=bf16"], [*EXACT, "precision=bf16", *SHARING, "launch.nproc=3"]
     ),
@@ -181,16 +276,18 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="only the checks whose names hold one of these")
     parser.add_argument("--out", type=Path, default=Path("gpu-check.md"))
+    parser.add_argument("--anyway", action="store_true", help="run the pairs and the two nodes too")
     options, started = parser.parse_args(), time.perf_counter()
+    os.environ |= {_ANYWAY: "1"} if options.anyway else {}
     # The checks are small, and run side by side. Each timing then has the GPU to itself.
-    side_by_side = max(1, min(12, len(os.sched_getaffinity(0)) * 3 // 4))
+    side_by_side = max(1, min(12, len(os.sched_getaffinity(0)) * 3 // 4) // max(GPUS, 1))
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     results = {}
     for group, count in ((CHECKS, side_by_side), (TIMINGS, 1)):
         names = [n for n in group if not options.names or any(each in n for each in options.names)]
         with ProcessPoolExecutor(count, multiprocessing.get_context("spawn")) as pool:
             results |= dict(zip(names, pool.map(run_check, names), strict=True))
-    device = torch.cuda.get_device_name() if ON_GPU else "a CPU, at a tiny size"
+    device = f"{GPUS} x {torch.cuda.get_device_name()}" if ON_GPU else "a CPU, at a tiny size"
     took = time.perf_counter() - started
     lines = [f"# GPU check\n\nOn {device}, with torch {torch.__version__}, in {took:.0f} s.\n"]
     lines += ["| Check | Result | Found |", "|---|---|---|"]

@@ -1,19 +1,24 @@
 """The data, the callbacks and the loop by hand that `gpu_check.py` uses."""
 
+import ctypes
 import os
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
+from torch import nn
 from torch.nn.functional import cross_entropy
 
 from evenstep.sources import ArrayDataset
 from evenstep.training import Context
 
 from evenstep_lab.datasets import fashion_sample
+from evenstep_lab.tasks import Classification
 
 
 def write_photos(root: Path) -> None:
@@ -35,6 +40,55 @@ class StopOnce:
     def after_step(self, context: Context) -> None:
         if context.step == context.plan.total_steps // 2 - 1 and context.folder.name == "broken":
             os.kill(os.getpid(), signal.SIGTERM)
+
+
+class KillOnce:
+    def after_step(self, context: Context) -> None:
+        is_due = context.step == context.plan.total_steps // 2 + 1
+        if is_due and context.rank == context.world_size - 1 and not Path("killed").exists():
+            Path("killed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Stuck:
+    def before_step(self, context: Context) -> None:
+        if context.step == 3 and context.rank == 1:
+            time.sleep(3600)
+
+
+class OwnGpuOnly:
+    """Asks CUDA's driver whether this rank has opened a context on GPU 0."""
+
+    def on_end(self, context: Context) -> None:
+        flags, is_open = ctypes.c_uint(), ctypes.c_int()
+        driver = ctypes.CDLL("libcuda.so.1")
+        assert not driver.cuDevicePrimaryCtxGetState(0, ctypes.byref(flags), ctypes.byref(is_open))
+        assert bool(is_open.value) == (context.rank == 0), f"rank {context.rank} is on GPU 0"
+
+
+class Greedy(Classification):
+    """Runs out of memory and goes on, as torch does when it tries cuDNN's kernels."""
+
+    def loss(self, model: nn.Module, batch: Any) -> Any:
+        with suppress(torch.OutOfMemoryError):
+            torch.empty(2**42, device=batch[0].device)
+        return super().loss(model, batch)
+
+
+class Noisy(nn.Sequential):
+    pass
+
+
+class ByKeyword(nn.Module):
+    def __init__(self, **_keys: Any) -> None:
+        super().__init__()
+        self.block, self.head = (
+            Noisy(nn.Linear(784, 32), nn.Dropout(), nn.ReLU()),
+            nn.Linear(32, 10),
+        )
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self.head(self.block(input=images.flatten(1)))
 
 
 class NoWaiting:

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from evenstep.secret_values import names_a_secret
-from support.runs import contents, summary
+from support.runs import contents, read_json, summary
 from toys.own import Blobs, node, own
 
 RUN = "hydra.run.dir=run"
@@ -17,22 +17,25 @@ RUN = "hydra.run.dir=run"
 class Private(Blobs):
     """Careless with what it gets, as third-party code is."""
 
-    seen = None
-
     def __init__(self, size, token=None, database=None):
         super().__init__(size)
-        Private.seen = token, database
+        self.database = database
+        Path("seen").write_text(json.dumps([token, database]))
         print("connecting with", token, database)
         self.plan_notes = [f"It is read from {database}."]
 
     def __getitem__(self, record):
         if os.environ.get("TOY_FAIL") and record == 30:
-            raise ConnectionError(f"no answer from {Private.seen}")
+            raise ConnectionError(f"no answer from {self.database}")
         return super().__getitem__(record)
 
 
 def private(**keys):
     return own(train=node(Private, size=32, **keys))
+
+
+def seen():
+    return tuple(read_json("seen"))
 
 
 def files_with(text):
@@ -57,10 +60,10 @@ def test_a_variable_reaches_the_code_and_no_file_and_may_change(cli, interrupted
     for name, value in {"MINE": "madeUp1", "PW": "madeUp2", "HOST": "db.invalid"}.items():
         monkeypatch.setenv(name, value)
     assert "madeUp" not in interrupted(3, *train).out
-    assert Private.seen == ("madeUp1", "sql://me:madeUp2@db.invalid/a")
+    assert seen() == ("madeUp1", "sql://me:madeUp2@db.invalid/a")
     monkeypatch.setenv("MINE", "madeUp3"), monkeypatch.setenv("HOST", "other.invalid")
     cli("resume", "run")
-    assert Private.seen == ("madeUp3", "sql://me:madeUp2@db.invalid/a")
+    assert seen() == ("madeUp3", "sql://me:madeUp2@db.invalid/a")
     assert not files_with("madeUp") and files_with("${oc.env:MINE}")
 
 
@@ -74,7 +77,7 @@ def test_a_url_with_a_password_in_any_variable_stays_out_of_an_error_too(cli, mo
 def test_a_missing_variable_is_named_and_a_null_default_holds(cli, refused):
     assert "needs the variable MY_TOKEN" in refused("plan", *private(token="${oc.env:MY_TOKEN}"))
     cli("plan", *private(token="${oc.env:MY_TOKEN,null}", database="<eos>"))
-    assert Private.seen == (None, "<eos>")
+    assert seen() == (None, "<eos>")
 
 
 @pytest.mark.parametrize("flags", [[RUN], ["-m", "seed=0,1", "hydra.sweep.dir=run"]])

@@ -24,9 +24,9 @@ class Scored(Stoppable):
 def received(cli, monkeypatch):
     """Edits the config or run.json of a run that was made with another cache."""
     with monkeypatch.context() as patch:
-        patch.setenv("EVENSTEP_CACHE", str(Path("theirs").absolute()))
+        patch.setenv("EVENSTEP_CACHE", str(Path("their_cache").absolute()))
         cli("train", *own(task=Scored), "hydra.run.dir=run")
-    monkeypatch.setenv("EVENSTEP_CACHE", str(Path("ours").absolute()))
+    monkeypatch.setenv("EVENSTEP_CACHE", str(Path("our_cache").absolute()))
 
     def edit(metadata=None, **keys):
         config = yaml.safe_load(Path("run/config.yaml").read_text())
@@ -78,7 +78,7 @@ def test_a_link_or_hydras_node_brings_in_no_code(cli, received):
     links = {"model._target_": "${other}", "seed": "${oc.create:{_target_:os.makedirs}}"}
     hydra = {"callbacks": {"theirs": MAKES_A_FOLDER}}
     received({"links": links, "references": ["other"]}, other="os.makedirs", hydra=hydra)
-    cli("resume", "run", "schedule.length=9batches")
+    cli("fork", "run", "schedule.length=9batches")
 
 
 def test_trust_is_asked_once_and_again_after_an_edit(cli, refused, received):
@@ -96,7 +96,7 @@ def test_trust_is_asked_once_and_again_after_an_edit(cli, refused, received):
 def test_the_users_own_run_asks_nothing(cli):
     cli(
         "train",
-        *own(node("torch.nn.utils.weight_norm", module=node("torch.nn.Linear", _args_=[4, 3]))),
+        *own(node("torch.nn.utils.spectral_norm", module=node("torch.nn.Linear", _args_=[4, 3]))),
         "hydra.run.dir=run",
     )
     cli("resume", "run", "schedule.length=9batches")

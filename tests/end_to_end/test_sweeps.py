@@ -1,4 +1,5 @@
 import csv
+import json
 import os
 import shutil
 import signal
@@ -189,3 +190,31 @@ def test_a_pruned_trial_is_done_and_a_resume_gives_it_the_bits_of_a_whole_run(cl
     cli("train", *base, f"optimizer.lr={rate}", "hydra.run.dir=whole")
     assert before["step"] < summary("whole")["step"]
     assert_same_run(pruned[0], "whole")
+
+
+@pytest.mark.parametrize("has_saved", [True, False])
+def test_a_kill_while_a_trial_is_pruned_does_not_change_its_fate(cli, has_saved):
+    optuna = pytest.importorskip("optuna")
+    search = ("train", "-m", *TOY, "search=optuna", "search.trials=4", "hydra.sweep.dir=sweep")
+    search += "search.pruner=successive_halving", "optimizer.lr=tag(log,interval(1e-5,0.1))"
+    cli(*search, "schedule.validate_every=2batches")
+    journal = Path("sweep/study.log").read_text().splitlines(keepends=True)
+    verdict = next(n for n, line in enumerate(journal) if "pruned_at" in line)
+    Path("sweep/study.log").write_text("".join(journal[: verdict + 1]))
+    trial = optuna.load_study(study_name="evenstep", storage=study_storage(Path("sweep"))).trials[
+        -1
+    ]
+    job = Path(jobs("sweep")[f"optimizer.lr={trial.params['optimizer.lr']:.4g}"])
+    before = summary(job)
+    left = {"status": "running", "has_checkpoint": has_saved}
+    (job / "summary.json").write_text(json.dumps(before | left))
+    if not has_saved:
+        shutil.rmtree(job / "checkpoints")
+    cli(*search, "schedule.validate_every=2batches")
+    assert (summary(job)["status"], summary(job)["step"]) == ("pruned", before["step"])
+
+
+def test_submitit_on_several_nodes_is_refused(refused):
+    pytest.importorskip("submitit")
+    keys = ("hydra/launcher=submitit_local", "hydra.launcher.tasks_per_node=2")
+    assert "2 times over" in refused(*SWEEP, "seed=0,1", *keys)

@@ -188,3 +188,16 @@ def test_the_gpt_recipe_scores_each_source(cli):
         last["tokens"] == 4 * 8 * 64
         and last["val/prose/perplexity"] != last["val/code/perplexity"] < 257
     )
+
+
+def test_a_decoder_classifier_can_recompute_its_blocks(cli):
+    overrides = (*pretrained("llama", "classification"), recipe("text_classification"), *RUN)
+    overrides += ("schedule.length=3batches", "parallel.blocks=LlamaDecoderLayer")
+    for name, recomputes in {"plain": False, "run": True}.items():
+        cli(
+            "train",
+            *overrides,
+            f"parallel.activation_checkpointing={recomputes}",
+            f"hydra.run.dir={name}",
+        )
+    assert summary("run")["weights_hash"] == summary("plain")["weights_hash"]

@@ -239,6 +239,18 @@ def test_a_curve_is_read_by_keys_and_touch_and_saved_as_svg(cli, open_page):
     assert {"rate=0.1", "rate=0.01", "records", "val/loss"} <= texts
 
 
+def test_a_control_character_in_a_name_leaves_the_saved_svg_readable(cli, open_page):
+    for name in "ab":
+        stored(f"all/{name}", [2.0, 1.0], rate=f"{name}\x1b")
+    cli("report", "all")
+    page = open_page("all/report.html")
+    with page.expect_download() as download:
+        page.locator('figure[data-metric="val/loss"]').get_by_role(
+            "button", name="Save SVG"
+        ).click()
+    assert "val/loss" in {each.text for each in ElementTree.parse(download.value.path()).iter()}
+
+
 def test_a_diverged_run_flattens_no_other_and_the_log_scale_shows_it(cli, open_page):
     stored("all/a", [100.0, 10.0, 1.0], rate=1)
     stored("all/b", [100.0, 1e6, 1e12], rate=2)

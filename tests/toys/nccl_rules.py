@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 # With it, torch checks before each collective that all ranks call the same one, with equal shapes.
 VARIABLES = {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"}
-COLLECTIVES = [
+NAMES = [
     "broadcast",
     "all_reduce",
     "all_gather",
@@ -20,7 +20,7 @@ COLLECTIVES = [
 
 def enforce():
     assert os.environ.items() >= VARIABLES.items()
-    for name in COLLECTIVES:
+    for name in NAMES:
         setattr(dist, name, functools.partial(_checked, getattr(dist, name)))
 
 

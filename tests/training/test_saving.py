@@ -86,3 +86,32 @@ def test_a_rank_that_cannot_see_the_folder_gets_the_checkpoint_from_rank_0(cli):
     own_on_ranks(2, dict.fromkeys(("whole", "broken", "broken+"), overrides))
     assert len(json.loads(Path("broken/run.json").read_text())["sittings"]) == 2
     assert_same_run("broken", "whole")
+
+
+class WithReference(torch.nn.Module, Stoppable):
+    """As DPO has one: a frozen model beside a trained weight."""
+
+    def __init__(self):
+        super().__init__()
+        self.reference = torch.nn.Linear(4, 3).requires_grad_(False)
+        self.scale = torch.nn.Parameter(torch.ones(1))
+
+    def logits(self, model, inputs):
+        return self.scale * model(inputs) - self.reference(inputs)
+
+    def evaluate(self, model, batch):
+        return {"loss": self.loss(model, batch)[0]}
+
+
+def test_only_trained_leaves_out_a_tasks_frozen_weights(cli, interrupted):
+    cli("train", *own(task=WithReference), "hydra.run.dir=whole")
+    interrupted(
+        3, "train", *own(task=WithReference), "checkpoint.only_trained=true", "hydra.run.dir=run"
+    )
+    cli("resume", "run")
+    assert list(checkpoint("run")["task"]) == ["scale"]
+    assert_same_run("run", "whole")
+    assert cli("eval", "run").out == cli("eval", "whole").out
+    for name in ("run", "whole"):
+        cli("fork", name, "schedule.length=10batches", f"hydra.run.dir={name}_fork")
+    assert_same_run("run_fork", "whole_fork")

@@ -9,6 +9,7 @@ import pytest
 import torch
 from PIL import Image
 from torch.nn import functional
+from torchvision.tv_tensors import BoundingBoxes
 
 from evenstep.training import Sum
 from support.runs import assert_same_run, checkpoint, rows, summary, weights
@@ -114,7 +115,10 @@ class Holding(Stoppable):
         self.both.update(logits, batch[1])
         self.auroc.update(logits.softmax(1), batch[1])
         self.pearson.update(logits[:, 0], batch[0][:, 0])
-        self.detection.update(*boxes_of(batch[0], logits[:, 0].sigmoid()))
+        found, targets = boxes_of(batch[0], logits[:, 0].sigmoid())
+        for each in targets:  # a subclass of Tensor, as torchvision's datasets give
+            each["boxes"] = BoundingBoxes(each["boxes"], format="XYXY", canvas_size=(99, 99))
+        self.detection.update(found, targets)
         return {"loss": self.loss(model, batch)[0]}
 
 

@@ -1,9 +1,9 @@
 """For the commands that inspect an experiment from one process, and train nothing."""
 
+import os
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 
 from evenstep.config.check import check_job
 from evenstep.config.compose import compose_dry
@@ -35,4 +35,4 @@ def _is_run(argument: str) -> bool:
     deletes_a_key = argument.startswith("~") and not argument.startswith("~/")
     if argument.startswith("-") or deletes_a_key:
         return False
-    return "=" not in argument or Path(argument).is_dir()
+    return "=" not in argument or os.path.isdir(argument)  # noqa: PTH112 (never raises)

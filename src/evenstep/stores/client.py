@@ -61,7 +61,7 @@ def _is_installed() -> bool:
 
 def _seconds_to_send(size: int) -> int:
     """An upload shows no progress until it ends. Few values, since each makes a client."""
-    return 8 ** math.ceil(math.log(size / _SLOWEST_UPLOAD, 8)) if size > _SLOWEST_UPLOAD else 0
+    return 2 ** math.ceil(math.log2(size / _SLOWEST_UPLOAD)) if size > _SLOWEST_UPLOAD else 0
 
 
 @cache
