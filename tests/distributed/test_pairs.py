@@ -64,7 +64,10 @@ class BreaksARule:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("rule", "text"), [("contiguous", "contiguous"), ("shapes", "mismatch")])
-def test_those_rules_can_fail(rule, text):
-    run = own(top={"callbacks": {"mine": node(BreaksARule, rule=rule)}})
-    assert text in own_on_ranks(2, {"run": run}, status=1)
+def test_those_rules_can_fail():
+    def breaking(rule):
+        return {rule: own(top={"callbacks": {"mine": node(BreaksARule, rule=rule)}})}
+
+    assert "must be contiguous" in own_on_ranks(2, breaking("contiguous"), status=1)
+    with pytest.raises(AssertionError, match="where another calls"):
+        own_on_ranks(2, breaking("shapes"))

@@ -15,7 +15,7 @@ from evenstep.experiment.attempt import run_attempt
 from toys import nccl_rules
 
 if __name__ == "__main__":
-    nccl_rules.enforce()
+    nccl_rules.refuse_strided_tensors()
     ranks = join(Joining(timeout=240), torchrun_store())
     for name, (fields, trouble) in json.loads(Path(sys.argv[1]).read_text()).items():
         os.environ["TOY_TROUBLE"] = trouble
@@ -23,3 +23,4 @@ if __name__ == "__main__":
             run_attempt(Job(**fields), ranks, lambda _: os._exit(1))
         except SharedError as error:
             Path(f"{name}.error").write_text(str(error))
+    nccl_rules.write_collectives()

@@ -31,7 +31,10 @@ def run_on_ranks(nproc, jobs, status=0):
     """`jobs` holds (job, TOY_TROUBLE) pairs. A refused job leaves its message in NAME.error."""
     Path("jobs.json").write_text(json.dumps(jobs, default=vars))
     command = (*STANDALONE, f"--nproc-per-node={nproc}", "-m", "toys.many", "jobs.json")
-    return Process(*command, **nccl_rules.VARIABLES).finish(status, seconds=600)
+    output = Process(*command, **nccl_rules.VARIABLES).finish(status, seconds=600)
+    if status == 0:
+        nccl_rules.assert_same_collectives(nproc)
+    return output
 
 
 def train_all(tmp_path_factory, jobs, rank_counts=(1, 2, 3)):
