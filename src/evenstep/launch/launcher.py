@@ -68,6 +68,16 @@ def _run(job: Job) -> Outcome:
         return do_job(job, join(launch.joining, None), _exit_hung)
 
 
+def _killed(rank: int, number: int) -> str:
+    error = (
+        f"rank {rank} was killed by {signal.Signals(number).name}.\n"
+        f"{_ADVICE.get(number, 'Its own output is above.')} With launch.max_restarts, a run "
+        "resumes from its checkpoint."
+    )
+    print(f"Error: {error}", file=sys.stderr)
+    return error
+
+
 def _exit_hung(error: Exception) -> None:
     report(error)
     sys.stdout.flush()
@@ -156,21 +166,20 @@ class _Launcher:
     def _outcome(self) -> Outcome:
         if (reported := self.exchange / "outcome.json").exists():
             return Outcome(**json.loads(reported.read_text()))
-        deaths = getattr(self.error, "failures", {})
-        signals = {-death.exitcode: rank for rank, death in deaths.items() if death.exitcode < 0}
-        if (raised := self.exchange / "error").exists():
+        deaths = sorted(getattr(self.error, "failures", {}).items(), key=lambda d: d[1].timestamp)
+        signals = {-death.exitcode: rank for rank, death in deaths[::-1] if death.exitcode < 0}
+        # Under NCCL the peers of a killed rank go on waiting, and then report only that they hang.
+        first = -deaths[0][1].exitcode if deaths and (self.exchange / "hung").exists() else 0
+        if first > 0 and first not in STOP_SIGNALS and not (self.exchange / "stop").exists():
+            error = _killed(deaths[0][0], first)
+        elif (raised := self.exchange / "error").exists():
             error = raised.read_text()
         elif (self.exchange / "stop").exists() or (signals and signals.keys() <= {*STOP_SIGNALS}):
             print(_NOT_STARTED)
             return Outcome("interrupted")
         elif signals:
             number = min(signals, key=lambda number: number in STOP_SIGNALS)
-            error = (
-                f"rank {signals[number]} was killed by {signal.Signals(number).name}.\n"
-                f"{_ADVICE.get(number, 'Its own output is above.')} With launch.max_restarts, a "
-                "run resumes from its checkpoint."
-            )
-            print(f"Error: {error}", file=sys.stderr)
+            error = _killed(signals[number], number)
         elif (lost := self.exchange / "lost").exists():
             error = lost.read_text()
         else:
