@@ -91,6 +91,8 @@ def test_trust_is_asked_once_and_again_after_an_edit(cli, refused, received):
     put("moved/code/more.py", "")
     assert "--trust" in refused("eval", "moved")
     evenstep.load("moved", trust=True)
+    put("moved/code/more.py", "pass")
+    evenstep.build("moved", trust=True)
 
 
 def test_the_users_own_run_asks_nothing(cli):

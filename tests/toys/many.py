@@ -16,7 +16,7 @@ from toys import nccl_rules
 
 if __name__ == "__main__":
     nccl_rules.refuse_strided_tensors()
-    ranks = join(Joining(timeout=240), torchrun_store())
+    ranks = join(Joining(timeout=nccl_rules.TIMEOUT), torchrun_store())
     for name, (fields, trouble) in json.loads(Path(sys.argv[1]).read_text()).items():
         os.environ["TOY_TROUBLE"] = trouble
         try:

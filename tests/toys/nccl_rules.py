@@ -9,6 +9,9 @@ import torch
 from torch import distributed as dist
 from torch.utils._pytree import tree_leaves
 
+from evenstep.distributed.ranks import HOST_TIMEOUT
+
+TIMEOUT = 240  # as launch.collective_timeout, which must reach FSDP's groups too
 # torch's flight recorder then notes every collective, those of DDP and FSDP too.
 VARIABLES = {"TORCH_FR_BUFFER_SIZE": "500000"}
 _UNEVEN = ["gloo:all_to_all", "gloo:scatter"]  # whose inputs may differ between the ranks
@@ -30,6 +33,7 @@ def _checked(collective, *arguments, **options):
 def write_collectives():
     by_group = defaultdict(list)
     for entry in json.loads(torch._C._distributed_c10d._dump_fr_trace_json())["entries"]:
+        assert entry["timeout_ms"] / 1000 in (TIMEOUT, HOST_TIMEOUT.total_seconds()), entry
         if not entry["is_p2p"]:
             name = entry["profiling_name"]
             inputs = None if name in _UNEVEN else [entry["input_sizes"], entry["input_dtypes"]]

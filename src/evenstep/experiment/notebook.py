@@ -76,15 +76,16 @@ class Built:
             return next(iter(loader.batches([next(stream.micro_batches(step - 1))])))[1]
 
 
-def build(*overrides: str) -> Built:
+def build(*overrides: str, trust: bool = False) -> Built:
     """Makes a config's datasets, model and task, and trains nothing.
 
     Args:
         *overrides: As on the command line, one in each argument. The first may be a run's folder.
+        trust: As for `load`.
     """
-    built = []
+    built, flags = [], ["launch.device=cpu", "launch.nproc=1", *(["--trust"] if trust else [])]
     with preserved_generators():
-        for factory in dry_run([*map(str, overrides), "launch.device=cpu", "launch.nproc=1"]):
+        for factory in dry_run([*map(str, overrides), *flags]):
             made, splits = build_experiment(factory), factory.splits
             built.append(
                 Built(
