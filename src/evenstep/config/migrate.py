@@ -77,7 +77,7 @@ def _from_format_1(config: Config, metadata: Metadata, folder: RunFolder) -> Non
     with suppress(UserError):
         plan = folder.read("plan")
     notes = "\n".join(plan.get("notes", ()))
-    config["accept"] = [name for name in CHECKS if name not in ("export", "trained_on")]
+    config["accept"] = [name for name in CHECKS if name not in ("export", "trained_on", "secrets")]
     _keep_reading(config, metadata["links"], notes)
     _keep_validation(config, metadata, plan, notes)
     _keep_direction(config, plan.get("best") or folder.read_summary().get("best"))
