@@ -10,6 +10,7 @@ defaults:
   - model: small_cnn
   - task: classification
   - optimizer: sgd
+  - train_step: null
   - lr: cosine
   - logger: files
   - callbacks: null
@@ -47,6 +48,7 @@ param_groups:
   layer_decay: null  # such as 0.75: each layer's LR is this share of the next one's
   layers: null  # the layers' names, from the input on; null takes the model's repeated blocks
 optimizers: {}  # more optimizers, as NAME: {_target_: ..., lr: ..., params: [modules]}
+train_step: null  # what a step does with its batch; null is backward, then optimize
 test_at_end: false  # score best.pt on the test split when the run finishes
 accept: []  # checks whose refusal you waive, by the name that the refusal gives
 

@@ -27,8 +27,8 @@ from typing import Any
 
 import torch
 
-from evenstep.training.checkpoints import read_checkpoint
-from evenstep.training.shard_files import in_memory
+from evenstep.checkpoints.files import read_checkpoint
+from evenstep.checkpoints.shard_files import in_memory
 
 # Enough steps that the run is still going at the last fault.
 _STEPS_A_FAULT = 60

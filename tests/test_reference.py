@@ -7,6 +7,7 @@ from typing import Protocol
 
 import pytest
 
+from evenstep.checks.combinations import REFUSED
 from evenstep.config.instantiate import target_of
 from support.configs import config_keys
 from support.public import PUBLIC
@@ -75,3 +76,8 @@ def test_every_member_of_an_interface_is_in_the_manual(name):
         each for each in vars(target_of({"_target_": f"evenstep.{name}"}, name)) if each[0] != "_"
     ]
     assert members and not [each for each in members if not re.search(rf"`{each}[`(]", page)]
+
+
+def test_the_manual_has_the_table_of_refused_combinations():
+    rows = [f"| `{first.name}` | {second.name} | {reason} |" for first, second, reason in REFUSED]
+    assert "\n".join(rows) + "\n\n" in (ROOT / "docs/limits.md").read_text()

@@ -19,7 +19,7 @@ from torch.nn.functional import cross_entropy
 from evenstep.config.compose import compose
 from evenstep.config.request import read_request
 from evenstep.distributed.ranks import Joining, Ranks, join, torchrun_store
-from evenstep.experiment.attempt import run_attempt
+from evenstep.runs.attempt import run_attempt
 from evenstep.tracking.metrics_file import read_rows
 
 from evenstep_lab.datasets import fashion_sample

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 from evenstep.errors import UserError
 
 if TYPE_CHECKING:
-    from evenstep.experiment.notebook import build, load
-    from evenstep.training.steps import Steps
+    from evenstep.runs.notebook import build, load
+    from evenstep.training.own_loop import Steps
 
 __version__ = "0.3.0"
 __all__ = ["Steps", "UserError", "build", "load"]
 
 # Imported on first use, since `--help` must not wait for torch.
-_HOMES = {"Steps": "training.steps", "build": "experiment.notebook", "load": "experiment.notebook"}
+_HOMES = {"Steps": "training.own_loop", "build": "runs.notebook", "load": "runs.notebook"}
 
 
 def __getattr__(name: str) -> Any:

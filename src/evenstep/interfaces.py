@@ -48,8 +48,6 @@ def check_interface(instance: object, protocol: type, key: str) -> None:
     """Refuses a missing method, one that takes other arguments, and a misspelt member."""
     owner = f"the {key} {type(instance).__name__}"
     members = {name: each for name, each in vars(protocol).items() if not name.startswith("_")}
-    for name in vars(protocol).get("_unchecked", ()):
-        del members[name]
     absent = [name for name in members if not overrides(instance, protocol, name)]
     for name, value in _unused_members(instance).items():
         alike = [each for each in absent if callable(members[each]) == callable(value)]

@@ -3,8 +3,6 @@ import pytest
 from evenstep.config import identity
 from evenstep.config.instantiate import target_of
 from evenstep.config.trees import flatten
-from support.files import class_folders
-from support.runs import summary
 
 OLD = {"seed": 0, "launch": {"nproc": None}, "dataset": {"train": {"_target_": "a.B"}}}
 
@@ -44,20 +42,6 @@ def test_a_saved_config_gets_the_neutral_value_and_not_the_new_default():
 )
 def test_null_and_empty_are_alike_but_zero_is_a_value(old, new, same):
     assert (differences({"key": old}, {"key": new}) == {}) == same
-
-
-def test_a_target_that_has_moved_still_builds_and_is_the_same_experiment(cli):
-    class_folders("photos")
-    photos = ("dataset=image_folder", "dataset.root=photos", "augment.size=16", "debug=smoke")
-    moved = "dataset.train._target_=evenstep.sources.folders.image_folder"
-    cli("train", *photos, moved, "hydra.run.dir=run")
-    assert summary("run")["status"] == "finished"
-    assert "finished already" in cli("train", *photos, "hydra.run.dir=run").out
-
-
-def test_every_alias_leads_somewhere():
-    for old in identity.TARGET_ALIASES:
-        assert target_of({"_target_": old}, old).__name__ == old.rpartition(".")[2]
 
 
 def test_a_module_that_a_function_of_its_name_hides_is_found():

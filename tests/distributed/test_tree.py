@@ -2,8 +2,8 @@
 
 import math
 
+from evenstep.distributed.exact import shares_of
 from evenstep.distributed.tree import Node, push, walk
-from evenstep.training.exact import shares_of
 
 
 def written_out(first, size, total):

@@ -13,7 +13,7 @@ import yaml
 from evenstep.config.compose import compose_dry
 from evenstep.config.request import read_request
 from evenstep.config.sweep_syntax import jobs_to_check
-from evenstep.experiment.pruning import study_storage
+from evenstep.runs.pruning import study_storage
 from evenstep.sweeps import slots as module
 from evenstep.tracking.run_folder import RunFolder
 from support.files import put

@@ -141,12 +141,9 @@ def test_a_helper_with_a_similar_name_is_no_mistake(cli):
     assert column("run", "val/hits") == column("shipped", "val/accuracy")
 
 
-class WithNewerNames(Stoppable):
-    phase, phases = "train", ("warm", "cold")
-
-    def draw(self):
-        return 0
+class WithOtherPhases(Stoppable):
+    phases = ("warm", "cold")
 
 
-def test_a_task_may_use_the_names_of_newer_members_for_other_things(cli):
-    assert "Finished at step 8" in cli("train", *own(task=WithNewerNames)).out
+def test_phases_that_are_no_losses_are_refused(refused):
+    assert "must be a dict of methods" in refused("train", *own(task=WithOtherPhases))

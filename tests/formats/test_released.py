@@ -54,6 +54,12 @@ def test_the_run_can_be_scored_reported_and_forked(cli):
     assert column("fork", "step") == [4, 5, 6]
 
 
+def test_a_stored_target_whose_module_has_moved_still_builds(cli):
+    text = (path := Path("run/config.yaml")).read_text()
+    path.write_text(text.replace("evenstep.loaders.auto", "evenstep.loaders.choosing.auto"))
+    assert "choosing" in path.read_text() and "at step 3" in cli("resume", "run").out
+
+
 @pytest.mark.parametrize("name", ["run.json", "checkpoints/last.pt"])
 def test_a_file_from_a_later_release_is_refused(refused, name):
     if name == "run.json":

@@ -11,7 +11,7 @@ from pathlib import Path
 from evenstep.config.job import Job
 from evenstep.distributed.ranks import Joining, join, torchrun_store
 from evenstep.errors import SharedError
-from evenstep.experiment.attempt import run_attempt
+from evenstep.runs.attempt import run_attempt
 from toys import nccl_rules
 
 if __name__ == "__main__":

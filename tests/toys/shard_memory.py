@@ -6,13 +6,13 @@ from pathlib import Path
 import torch
 from torch.distributed import tensor
 
-from evenstep.distributed.fsdp import Sharding
+from evenstep.checkpoints.saving import on_host
+from evenstep.checkpoints.shard_files import ShardFolder
+from evenstep.distributed.fsdp import make_mesh
 from evenstep.distributed.ranks import Joining, join, torchrun_store
-from evenstep.training.saving import on_host
-from evenstep.training.shard_files import ShardFolder
 
 ranks = join(Joining(), torchrun_store())
-mesh = Sharding(ranks, 2, None).mesh
+mesh = make_mesh(ranks, 2)
 
 
 def peak_after_saving(name, state):

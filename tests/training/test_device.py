@@ -10,11 +10,10 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from evenstep.config.experiment import build_experiment, build_trainer
 from evenstep.distributed.buffers import BufferCopy
 from evenstep.distributed.ranks import Ranks
-from evenstep.experiment.dry_run import dry_run
-from evenstep.experiment.wiring import build_experiment, build_learner
-from evenstep.training.batches import Batches
+from evenstep.runs.dry_run import dry_run
 from evenstep.training.overflow import undo_if_overflowed
 from support.files import class_folders
 from support.runs import summary
@@ -61,17 +60,13 @@ def a_step_on_meta(*overrides):
     for factory in dry_run([*overrides, "loader.workers=0"]):
         factory.ranks = Ranks(device=META)
         experiment = build_experiment(factory)
-        learner, pipeline, size = (
-            build_learner(experiment),
-            experiment.pipeline,
-            factory.settings.batch_size,
-        )
-        (batches := Batches(pipeline.stream, pipeline.loader, META)).start(0)
+        trainer = build_trainer(experiment)
+        trainer.batches.start(0)
         for step in (1, 2):
             with Watch() as watch:
-                learner.update(step, batches, batches.count(size), size, 0)
-        batches.close()
-        assert learner.phases[0].losses.latest[0].is_meta
+                trainer.update(trainer.batches.of_step(step, next_log=0))
+        trainer.batches.close()
+        assert trainer.phases[0].losses.latest[0].is_meta
         yield watch.counts
 
 

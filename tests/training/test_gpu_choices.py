@@ -8,9 +8,9 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.nn import functional
 
-from evenstep.experiment.dry_run import dry_run
-from evenstep.experiment.wiring import build_experiment
-from evenstep.training import exact
+from evenstep.config.experiment import build_experiment
+from evenstep.distributed import exact
+from evenstep.runs.dry_run import dry_run
 from evenstep.training.gpu import kernel_options
 from evenstep.training.recompute import recompute
 from evenstep.training.step_config import StepConfig

@@ -65,12 +65,6 @@ def test_state_in_param_groups_is_resumed_and_a_forks_own_value_still_wins(cli, 
     assert (forked["count"], forked["momentum"], forked["weight_decay"]) == (8, 0.5, 0.1)
 
 
-def test_lbfgs_is_refused_in_the_plan(refused):
-    assert "LBFGS needs a closure" in refused(
-        "plan", *own(optimizer=node("torch.optim.LBFGS", lr=1))
-    )
-
-
 # Modes
 
 

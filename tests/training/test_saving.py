@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from evenstep.training.checkpoints import read_checkpoint
+from evenstep.checkpoints.files import read_checkpoint
 from support.runs import assert_same_run, checkpoint, summary
 from toys.own import Events, StopAt, Stoppable, mlp, node, own
 from toys.ranks import own_on_ranks

@@ -7,8 +7,8 @@ from torch import nn
 from evenstep.clock.durations import DurationText, parse_duration
 from evenstep.clock.plan import Plan
 from evenstep.errors import SharedError, UserError, nearest
+from evenstep.modules.roots import named_modules, roots_of
 from evenstep.training import Context
-from evenstep.training.modules import named_modules, roots_of
 
 
 class Freeze:

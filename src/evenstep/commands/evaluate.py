@@ -12,8 +12,8 @@ from evenstep.commands.command import CHECKPOINT, RUN, Command, switch
 def evaluate(options: argparse.Namespace, arguments: list[str]) -> int:
     from evenstep.config.request import read_request
     from evenstep.config.saved import SavedRun
-    from evenstep.experiment.tools.evaluate import score_checkpoint
-    from evenstep.experiment.trained import Trained
+    from evenstep.runs.trained import Trained
+    from evenstep.tools.evaluate import score_checkpoint
     from evenstep.tracking.console import scores_text
     from evenstep.tracking.metrics_file import finite
 

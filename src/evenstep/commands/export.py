@@ -9,8 +9,8 @@ from evenstep.commands.command import CHECKPOINT, RUN, WEIGHTS, Command
 def export(options: argparse.Namespace, arguments: list[str]) -> int:
     from evenstep.config.request import read_request
     from evenstep.config.saved import SavedRun
-    from evenstep.experiment.tools.export import export_run
-    from evenstep.experiment.trained import Trained
+    from evenstep.runs.trained import Trained
+    from evenstep.tools.export import export_run
 
     saved, out = SavedRun.open(options.run), Path(options.out).expanduser().absolute()
     trained = Trained.read(saved.folder.path, options.checkpoint)

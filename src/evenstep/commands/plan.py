@@ -9,13 +9,13 @@ from evenstep.commands.command import Command, switch
 
 
 def plan(options: argparse.Namespace, arguments: list[str]) -> int:
-    from evenstep.experiment.checks.before_training import check_before_training
-    from evenstep.experiment.dry_run import dry_run
-    from evenstep.experiment.plan_summary import summarize
-    from evenstep.experiment.preflight import preflight
-    from evenstep.experiment.wiring import build_experiment
+    from evenstep.checks.before_training import check_before_training
+    from evenstep.checks.plan_summary import summarize
+    from evenstep.checks.preflight import preflight
+    from evenstep.config.experiment import build_experiment
+    from evenstep.modules.first_weights import is_on_meta
+    from evenstep.runs.dry_run import dry_run
     from evenstep.tracking.run_folder import FORMAT
-    from evenstep.training.first_weights import is_on_meta
 
     for factory in dry_run(arguments):
         with redirect_stdout(sys.stderr):  # a dataset may print

@@ -10,8 +10,8 @@ from evenstep.errors import require_at_least
 
 
 def profile(options: argparse.Namespace, arguments: list[str]) -> int:
-    from evenstep.experiment.dry_run import dry_run
-    from evenstep.experiment.tools.profiler import Profiler, findings_text
+    from evenstep.runs.dry_run import dry_run
+    from evenstep.tools.profiler import Profiler, findings_text
 
     require_at_least("--seconds", options.seconds, 1)
     for factory in dry_run(arguments):

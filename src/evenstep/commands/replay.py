@@ -10,7 +10,7 @@ from evenstep.errors import require_at_least
 def replay(options: argparse.Namespace, arguments: list[str]) -> int:
     from evenstep.config.request import read_request
     from evenstep.config.saved import SavedRun
-    from evenstep.experiment.tools import replay
+    from evenstep.tools import replay
 
     require_at_least("--tolerance", options.tolerance, 0)
     saved, save = SavedRun.open(options.run), options.save and Path(options.save).absolute()

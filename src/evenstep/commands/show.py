@@ -7,8 +7,8 @@ from evenstep.commands.command import Command
 
 
 def show(options: argparse.Namespace, arguments: list[str]) -> int:
-    from evenstep.experiment.dry_run import dry_run
-    from evenstep.experiment.tools.show_step import show_step
+    from evenstep.runs.dry_run import dry_run
+    from evenstep.tools.show_step import show_step
 
     out = Path(options.out or f"step-{options.step}.png").absolute()
     for factory in dry_run(arguments):

@@ -62,6 +62,7 @@ NEUTRAL: dict[str, Any] = {
     "launch.collective_timeout": None,
     "optimizers": {},
     "callbacks": {},
+    "train_step": None,
     "test_at_end": False,
     "dataset.extra_val": {},
     "param_groups.layer_decay": None,
@@ -75,16 +76,6 @@ NEUTRAL: dict[str, Any] = {
     "augment.*val_mode": "center",
     "model.classes": None,
     **{f"dataset.{under}{key}": None for key in _READER_KEYS for under in ("", "*.")},
-}
-
-# `_target_` strings whose code has moved, and where it is now.
-TARGET_ALIASES = {
-    "evenstep.loaders.choosing.auto": "evenstep.loaders.auto",
-    "evenstep.loaders.choosing.in_workers": "evenstep.loaders.in_workers",
-    "evenstep.sources.folders.image_folder": "evenstep.sources.image_folder",
-    "evenstep.sources.manifests.manifest": "evenstep.sources.manifest",
-    "evenstep.sources.npy.array_files": "evenstep.sources.array_files",
-    "evenstep.sources.shards.tar_shards": "evenstep.sources.tar_shards",
 }
 
 # These say how a run is carried out, and not what it is. A resume may change them freely.
@@ -132,10 +123,6 @@ NOT_IN_A_SEARCH = ("hydra", "logger", "search", "launch", "accept")
 _MEANING = 2
 
 Differences = dict[str, tuple[Any, Any]]  # by key: the old value and the new one
-
-
-def current_target(name: str) -> str:
-    return TARGET_ALIASES.get(name, name)
 
 
 def job_digest(written: Config, resolve: Callable[[str], Any], varied: tuple[str, ...] = ()) -> str:
@@ -198,7 +185,7 @@ def touches(changes: Differences, keys: tuple[str, ...]) -> bool:
 def with_added_keys(saved: Config, defaults: Config, prefix: str = "") -> Config:
     """A saved config, with the keys that `defaults` has gained since, at their neutral values."""
     filled = dict(saved)
-    if "_target_" in defaults and current_target(saved.get("_target_", "")) != defaults["_target_"]:
+    if "_target_" in defaults and saved.get("_target_") != defaults["_target_"]:
         return filled  # these are another class's arguments
     for name, default in defaults.items():
         if (pattern := _added(f"{prefix}{name}")) is not None:
@@ -228,11 +215,7 @@ def _canonical(flat: Config, resolve: Callable[[str], Any]) -> Config:
     def is_neutral(key: str) -> bool:
         return (pattern := _added(key)) is not None and resolve(key) == NEUTRAL[pattern]
 
-    return {
-        key: current_target(str(value)) if key.endswith("._target_") else value
-        for key, value in flat.items()
-        if not is_neutral(key)
-    }
+    return {key: value for key, value in flat.items() if not is_neutral(key)}
 
 
 def _is_same_value(old: Any, new: Any) -> bool:

@@ -18,7 +18,6 @@ from hydra.utils import get_object
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from evenstep.config.hydra_runtime import escaped
-from evenstep.config.identity import current_target
 from evenstep.config.trees import dotted, map_texts
 from evenstep.config.typecheck import checked_arguments, hints_of, parameters_of
 from evenstep.errors import UserError, nearest
@@ -127,7 +126,7 @@ def config_errors(key: str) -> Iterator[None]:
 def target_of(node: Any, key: str) -> Any:
     if not is_node(node):
         raise UserError(f"{key} needs a _target_: the dotted name of a class or a function.")
-    name = current_target(str(node["_target_"]))
+    name = str(node["_target_"])
     module_name, _, attribute = name.rpartition(".")
     try:
         target = get_object(name)

@@ -11,9 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from evenstep.config.identity import current_target
 from evenstep.config.request import key_of
-from evenstep.config.trees import Config
+from evenstep.config.trees import Config, map_texts
 from evenstep.errors import UserError
 from evenstep.refusals import CHECKS
 from evenstep.sources.text.local_files import KINDS, local_files
@@ -26,6 +25,15 @@ Metadata = dict[str, Any]  # run.json
 _TEXT_READERS = ("evenstep.sources.huggingface", "evenstep.sources.tokens")
 _GROUPS = {"dataset", "sampler", "model", "task", "lr", "best"}
 _PEEKED_BYTES = 2**16
+# `_target_` strings whose code has moved, and where it is now.
+_MOVED = {
+    "evenstep.loaders.choosing.auto": "evenstep.loaders.auto",
+    "evenstep.loaders.choosing.in_workers": "evenstep.loaders.in_workers",
+    "evenstep.sources.folders.image_folder": "evenstep.sources.image_folder",
+    "evenstep.sources.manifests.manifest": "evenstep.sources.manifest",
+    "evenstep.sources.npy.array_files": "evenstep.sources.array_files",
+    "evenstep.sources.shards.tar_shards": "evenstep.sources.tar_shards",
+}
 READ_DIFFERENTLY = (
     "If the files are as they were, the release that started this run misread them: it stripped or "
     "merged cells of a table, doubled a start token, trained on a README, left .md files out or "
@@ -38,6 +46,7 @@ def read_run(folder: RunFolder) -> tuple[Config, Metadata]:
     config, metadata = folder.read_config(), folder.read("run")
     if metadata.pop("format", None) == 1:
         metadata["first_format"] = 1
+        config = map_texts(config, lambda text, _: _MOVED.get(text, text))
         if any(folder.path.glob("checkpoints/finished-step-*.pt")):
             metadata["lengthened"] = ["an unknown step"]
         # It has `accept` if a resume was killed between writing the two files.
@@ -102,7 +111,7 @@ def _keep_validation(config: Config, metadata: Metadata, plan: dict[str, Any], n
 def _keep_reading(config: Config, links: dict[str, str], notes: str) -> None:
     """What was guessed from the files is now stated."""
     dataset, stated = config["dataset"], dict[str, Any]()
-    reader = current_target(str(dataset["train"].get("_target_")))
+    reader = str(dataset["train"].get("_target_"))
     for name, encoding in re.findall(r"(?m)^(.*) is read as (Windows-1252|UTF-16)\.", notes):
         is_weights = any(str(each).endswith(name) for each in config["sampler"].values())
         (config["sampler"] if is_weights else stated)["encoding"] = encoding
@@ -111,7 +120,7 @@ def _keep_reading(config: Config, links: dict[str, str], notes: str) -> None:
     if reader.endswith(".array_files") and re.search(r"Arrays left out: .*\bsplit\b", notes):
         stated["split_column"] = False
     for split in ("train", "val", "test") if stated else ():
-        if (node := dataset.get(split)) and current_target(node["_target_"]) == reader:
+        if (node := dataset.get(split)) and node["_target_"] == reader:
             node |= stated
             if "dataset.root" in str(links.get(f"dataset.{split}.root")):  # a file of conf/
                 dataset |= stated

@@ -129,10 +129,7 @@ class SavedRun:
 def saved_values(folder: RunFolder) -> Values:
     config, metadata = read_run(folder)
     links = metadata["links"]
-    flat = {
-        key: identity.current_target(str(value)) if key.endswith("._target_") else value
-        for key, value in flatten(config).items()
-    }
+    flat = flatten(config)
     flat["forked"] = flat.get("parent.run") is not None
     flat["lengthened at"] = ", ".join(map(str, metadata.get("lengthened", ()))) or None
     defining = (*identity.defining_values(config, links), "forked", "lengthened at")
@@ -146,9 +143,7 @@ def _shipped_choices(saved: Config) -> Config:
 
     def target(node: Any) -> str:
         split = node.get("train")  # a dataset has one for each split
-        return identity.current_target(
-            (split if isinstance(split, dict) else node).get("_target_", "")
-        )
+        return (split if isinstance(split, dict) else node).get("_target_", "")
 
     found, gained = {}, {key.partition(".")[0] for key in identity.NEUTRAL}
     for group, choices in groups([conf_folder()]).items():

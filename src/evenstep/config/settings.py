@@ -5,20 +5,20 @@ from typing import Any, Literal
 
 import torch
 
+from evenstep.checkpoints.saving import CheckpointConfig
 from evenstep.clock import Schedule
 from evenstep.clock.durations import DurationText, wall_time
 from evenstep.clock.ramp import RampStage
 from evenstep.config.job import Job
 from evenstep.config.typecheck import checked_arguments
-from evenstep.distributed.blocks import ParallelConfig
 from evenstep.distributed.ranks import Joining
 from evenstep.errors import UserError, nearest, require_at_least, require_at_most
+from evenstep.modules.blocks import ParallelConfig
 from evenstep.names import is_under
 from evenstep.refusals import CHECKS
 from evenstep.sources.holdout import Holdout
 from evenstep.training.best import BestConfig
 from evenstep.training.optimizer_specs import OptimizerSpec, read_specs
-from evenstep.training.saving import CheckpointConfig
 from evenstep.training.step_config import StepConfig
 
 Node = dict[str, Any]
@@ -117,6 +117,7 @@ class Settings(StepConfig):
     task: Node
     optimizer: Node
     lr: Node
+    train_step: Node | None = None
     resolvers: dict[str, str] = field(default_factory=dict)
     logger: dict[str, Node | None] = field(default_factory=dict)
     optimizers: dict[str, Node | None] = field(default_factory=dict)

@@ -20,7 +20,6 @@ from typing import Any
 import torch
 
 from evenstep.config.groups import config_files
-from evenstep.config.identity import current_target
 from evenstep.config.instantiate import target_of
 from evenstep.config.trees import Config, flatten
 from evenstep.errors import UserError
@@ -103,7 +102,7 @@ def _is_allowed(key: str, value: Any, named: set[str], run: Path) -> bool:
         return False
     if not _names_code(key):
         return True
-    if (name := current_target(str(value))) in named and key.endswith("_target_"):
+    if (name := str(value)) in named and key.endswith("_target_"):
         return True
     if not _may_import(name, run):
         return False

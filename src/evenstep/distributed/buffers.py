@@ -1,6 +1,8 @@
 """A copy of a module's buffers, such as BatchNorm's statistics, made in a few operations."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -35,6 +37,16 @@ class BufferCopy:
             parts = flat.split([self._shapes[name].numel() for name in names])
             values = [part.view(self._shapes[n]) for n, part in zip(names, parts, strict=True)]
             torch._foreach_copy_([buffers[name].detach() for name in names], values)
+
+    @contextmanager
+    def put_back(self) -> Iterator[None]:
+        """For a pass that is repeated: it sees these buffers, and leaves no trace in them."""
+        now = BufferCopy(self.module)
+        self.restore()
+        try:
+            yield
+        finally:
+            now.restore()
 
     def restore_on_all_ranks(self, ranks: Ranks) -> None:
         """Every rank gets rank 0's copy."""

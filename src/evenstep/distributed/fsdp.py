@@ -1,8 +1,9 @@
-"""`parallel=fsdp`: torch's FSDP2, behind the interface that DDP has here."""
+"""`parallel=fsdp`: torch's FSDP2."""
 
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,12 +13,16 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
-from evenstep.distributed.blocks import Blocks
 from evenstep.distributed.buffers import sync_buffers
-from evenstep.distributed.dtensors import local, own_rows
-from evenstep.distributed.parallel import Number, Parallel, start_sum
-from evenstep.distributed.ranks import Ranks
+from evenstep.distributed.ddp import AveragingReducer
+from evenstep.distributed.ranks import HOST_TIMEOUT, Ranks
+from evenstep.distributed.strategy import NO_CONTEXT, Number, Reducer, Strategy
 from evenstep.distributed.turns import Turns
+from evenstep.dtensors import local, own_rows
+from evenstep.modules.blocks import Blocks
+from evenstep.modules.first_weights import FirstWeights, is_on_meta
+from evenstep.modules.roots import Roots, deep_copy, parameter_names
+from evenstep.names import is_under
 
 # Whether a parameter that only some ranks use is summed right. Older releases of torch lack it.
 FILLS_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
@@ -35,15 +40,66 @@ class _Root(nn.Module):
         return function()
 
 
-class Sharding:
-    """Shards models over `count` neighbouring ranks, and replicates them over the rest."""
+class FSDP(Strategy):
+    """Shards a model over `shards` neighbouring ranks, and replicates it over the rest.
 
-    def __init__(self, ranks: Ranks, count: int, half: torch.dtype | None) -> None:
-        self.ranks, self.half, self.turns = ranks, half, Turns(ranks)
-        self.mesh = _mesh(ranks, count)
+    Args:
+        half: The type in which weights are all-gathered, if not their own.
+        seed: For the first weights of a model on the meta device.
+        has_ema: Whether to shard a second model, as `ema_model`.
+        spare_batch: Loads a micro-batch, for a rank that has had none.
+    """
+
+    is_sharded = True
+
+    def __init__(
+        self,
+        ranks: Ranks,
+        *,
+        shards: int,
+        half: torch.dtype | None,
+        seed: int,
+        has_ema: bool,
+        spare_batch: Callable[[], Any],
+    ) -> None:
+        super().__init__(ranks)
+        self.shards, self.half, self.seed, self.has_ema = shards, half, seed, has_ema
+        self.spare_batch = spare_batch
+        self.turns = Turns(ranks)
         self.roots: list[Any] = []
+        self._reducer: Reducer | None = None
 
-    def shard(
+    def place(self, roots: Roots, blocks: Blocks) -> None:
+        self.mesh, model = make_mesh(self.ranks, self.shards), roots[""]
+        in_model = [name for name in blocks if not is_under(name, ("task",))]
+        fill = FirstWeights(model, in_model, self.seed).fill if is_on_meta(model) else None
+        for parameter in parameter_names(roots):  # FSDP cannot split channels_last weights
+            parameter.data = parameter.data.contiguous()
+        if self.has_ema:
+            self.ema_model = _copy_on_meta(model)
+        self._shard(list(roots.values()), blocks, fill)
+        if self.ema_model is not None:
+            ema_blocks = {name: self.ema_model.get_submodule(name) for name in in_model}
+            self._shard([self.ema_model], ema_blocks).to_empty(device=self.ranks.device)
+        for root in self.roots:  # FSDP takes the first module that runs for its root
+            with torch.no_grad():
+                root(tuple)
+            root.reshard()
+
+    def reducer(self, module: nn.Module) -> Reducer:
+        """One serves every phase, since FSDP looks at `requires_grad` in each pass."""
+        self._reducer = self._reducer or _ShardedReducer(self, module)
+        return self._reducer
+
+    def writers(self) -> Ranks:
+        """Those of the first copy, in a group of their own, since training goes on meanwhile."""
+        group: Any = dist.new_group(list(range(self.shards)), HOST_TIMEOUT, "gloo")
+        return replace(self.ranks, world_size=self.shards, host_group=group)
+
+    def independently(self) -> AbstractContextManager[None]:
+        return self.turns.independently()
+
+    def _shard(
         self, modules: list[nn.Module], blocks: Blocks, fill: Callable[[str], None] | None = None
     ) -> Any:
         """`fill` gives a block its weights just before it is sharded, and then those of ""."""
@@ -61,19 +117,8 @@ class Sharding:
         self.roots.append(root)
         return root
 
-    def start(self) -> None:
-        """FSDP takes the first module that runs for its root, so run the roots."""
-        for root in self.roots:
-            with torch.no_grad():
-                root(tuple)
-            root.reshard()
-
-    def for_training(self, module: nn.Module, spare: Callable[[], Any]) -> Parallel:
-        return FullySharded(self, module, spare)
-
     @contextmanager
-    def runnable(self) -> Iterator[None]:
-        """Inside, the models can be called outside a training step."""
+    def unsharded(self) -> Iterator[None]:
         roots = [root for root in self.roots if root not in self.turns.held]
         sharded = [dict(root.named_parameters()) for root in roots]
         for root in roots:
@@ -94,14 +139,12 @@ class Sharding:
         return MixedPrecisionPolicy(self.half, torch.float32, cast_forward_inputs=False)
 
 
-class FullySharded(Parallel):
+class _ShardedReducer(AveragingReducer):
     """Each pass is a collective, so a rank with fewer micro-batches repeats one with weight 0."""
 
-    def __init__(self, sharding: Sharding, module: nn.Module, spare: Callable[[], Any]) -> None:
-        """`module` computes the loss. `spare` loads a micro-batch for a rank that has had none."""
-        self.sharding, self.module, self.spare = sharding, module, spare
-        self.ranks, self.root = sharding.ranks, sharding.roots[0]
-        self.forward = self._forward
+    def __init__(self, strategy: FSDP, module: nn.Module) -> None:
+        super().__init__(self._forward, strategy.ranks)
+        self.strategy, self.module, self.root = strategy, module, strategy.roots[0]
         self._latest: list[Any] = []
         self._is_padding = False
         self._parameters: list[nn.Parameter] = []
@@ -114,33 +157,29 @@ class FullySharded(Parallel):
         if FILLS_UNUSED:
             self.root.set_reduce_scatter_unused_params(True)
 
-    def start_step(self, count: int) -> int:
+    def start(self, count: int, records: int) -> int:
+        super().start(count, records)
         sync_buffers(self.module, self.ranks)  # as DDP does
         return int(self.ranks.all_reduce_max([count])[0])
 
-    def gradient_sync(self, enabled: bool) -> AbstractContextManager[object]:
+    def accumulating(self, is_last: bool) -> AbstractContextManager[object]:
         """Every pass reduce-scatters, since a whole gradient is what FSDP is there to avoid."""
-        self.root.set_requires_all_reduce(enabled)
-        return nullcontext()
+        self.root.set_requires_all_reduce(is_last)
+        return NO_CONTEXT
 
-    def start_sum(self, loss: Number, weight: Number) -> Callable[[], tuple[Number, Number]]:
-        wait = start_sum(loss, weight, self.ranks.device)
-
-        def finish() -> tuple[Number, Number]:
-            self._drop_unused_gradients()
-            return wait()
-
-        return finish
+    def finish(self) -> tuple[Number, Number]:
+        self._drop_unused_gradients()
+        return super().finish()
 
     def _forward(self, batches: list[Any], phase: str | None) -> Any:
         self._is_padding = not batches
-        self._latest = batches or self._latest or [self.spare()]
-        with self.sharding.turns.in_lockstep(phase):
+        self._latest = batches or self._latest or [self.strategy.spare_batch()]
+        with self.strategy.turns.in_lockstep(phase):
             loss, weight, sums = self.root(partial(self._loss, phase))
         return (loss * 0, 0, {}) if self._is_padding else (loss, weight, sums)
 
     def _loss(self, phase: str | None) -> Any:
-        turns, others = self.sharding.turns, self.sharding.roots[1:]
+        turns, others = self.strategy.turns, self.strategy.roots[1:]
         for root in others:  # the EMA, which a task may use as a teacher
             turns.hold(root)
         try:
@@ -172,7 +211,13 @@ class FullySharded(Parallel):
                 parameter.grad = None
 
 
-def _mesh(ranks: Ranks, count: int) -> DeviceMesh:
+def _copy_on_meta(model: nn.Module) -> nn.Module:
+    weights = {p: nn.Parameter(p.detach().to("meta"), False) for p in model.parameters()}
+    buffers = {buffer: buffer.to("meta", copy=True) for buffer in model.buffers()}
+    return deep_copy(model, "ema_decay", weights | buffers)
+
+
+def make_mesh(ranks: Ranks, count: int) -> DeviceMesh:
     """From groups made here, since those of `init_device_mesh` would have torch's own timeout."""
     kind, world = ranks.device.type, dist.group.WORLD
     assert world is not None

@@ -20,9 +20,9 @@ from evenstep.config.job import Job, Outcome
 from evenstep.config.settings import LaunchConfig, read_settings
 from evenstep.distributed.ranks import join
 from evenstep.environment import environment
-from evenstep.experiment.work import do_job
 from evenstep.launch.callbacks import with_job_callbacks
 from evenstep.launch.failures import report
+from evenstep.launch.work import do_job
 from evenstep.loaders.feed import usable_cores
 from evenstep.signals import STOP_SIGNALS, handling, quit_now
 from evenstep.tracking.run_folder import RunFolder

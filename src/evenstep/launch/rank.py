@@ -49,9 +49,9 @@ def run_rank(make_job: Callable[[], "Job"], exchange: Path | None = None) -> "Ou
     from evenstep.config.job import Outcome
     from evenstep.config.settings import read_settings
     from evenstep.distributed.ranks import join, torchrun_store
-    from evenstep.experiment.work import do_job
     from evenstep.launch.callbacks import with_job_callbacks
     from evenstep.launch.handshake import agree_on_attempt
+    from evenstep.launch.work import do_job
 
     shared_store = torchrun_store()
     if shared_store.check(["evenstep/outcome"]):  # torchrun took exit status 75 for a crash

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 
-from evenstep.config.check import check_job
+from evenstep.checks.job import check_job
 from evenstep.config.job import Job
 from evenstep.distributed.ranks import under_torchrun
 from evenstep.errors import UserError

@@ -3,7 +3,7 @@
 import shlex
 from pathlib import Path
 
-from evenstep.config.check import check_job
+from evenstep.checks.job import check_job
 from evenstep.config.job import EXIT_STATUS, Job
 from evenstep.config.request import Request
 from evenstep.config.saved import saved_values

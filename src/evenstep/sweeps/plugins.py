@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from evenstep import signals
-from evenstep.config.check import check_job
+from evenstep.checks.job import check_job
 from evenstep.config.compose import compose, run_with_hydra
 from evenstep.config.job import EXIT_STATUS, Job, Outcome
 from evenstep.config.request import Request, quoted

@@ -7,6 +7,7 @@ from typing import Any
 
 from evenstep.config import identity
 from evenstep.config.compose import compose
+from evenstep.config.factory import Factory
 from evenstep.config.identity import NOT_IN_A_SEARCH
 from evenstep.config.job import EXIT_STATUS, Job, Outcome
 from evenstep.config.migrate import is_migrated
@@ -17,11 +18,10 @@ from evenstep.config.snapshot import from_snapshot
 from evenstep.config.sweep_syntax import Interval, swept_values
 from evenstep.distributed.ranks import Ranks
 from evenstep.errors import UserError, missing_extra
-from evenstep.experiment.factory import Factory
-from evenstep.experiment.pruning import STUDY, make_pruner, study_storage
-from evenstep.experiment.resume import check_finished_data, listed_differences
 from evenstep.launch.callbacks import sweep_callbacks
 from evenstep.rng import derive_one
+from evenstep.runs.pruning import STUDY, make_pruner, study_storage
+from evenstep.runs.resume import check_finished_data, listed_differences
 from evenstep.sources.kinds import length_of
 from evenstep.sweeps.jobs import check_all, finish_sweep
 from evenstep.sweeps.slots import Slots, record_failure

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from evenstep.config.check import check_job
+from evenstep.checks.job import check_job
 from evenstep.config.job import Job, Outcome
 from evenstep.config.settings import read_settings
 from evenstep.config.trust import note_as_own

@@ -34,11 +34,6 @@ class RunInfo:
     has_epochs: bool
     info: Callable[[str], None]
 
-    @property
-    def say(self) -> Callable[[str], None]:
-        """The name that `info` has in version 0.1.0."""
-        return self.info
-
 
 class Logger(Protocol):
     """Gets each row of metrics, on rank 0. Only `log` is required.

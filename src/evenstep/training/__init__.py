@@ -1,8 +1,9 @@
-"""The loop, and what it calls: the learner, hooks, validation, checkpoints and stopping."""
+"""The trainer and its step, and what they call: tasks, hooks, optimizers and validation."""
 
 from evenstep.training.context import Context
 from evenstep.training.hooks import Callback
 from evenstep.training.outputs import Sum
+from evenstep.training.step import Step
 from evenstep.training.task import Task, from_mean
 
-__all__ = ["Callback", "Context", "Sum", "Task", "from_mean"]
+__all__ = ["Callback", "Context", "Step", "Sum", "Task", "from_mean"]

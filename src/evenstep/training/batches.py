@@ -1,4 +1,4 @@
-"""Hands the loader's micro-batches to the learner, and times how long it waits for them."""
+"""Hands the loader's micro-batches to the trainer, and times how long it waits for them."""
 
 import time
 from collections.abc import Callable, Generator, Iterator
@@ -8,13 +8,21 @@ import torch
 
 from evenstep.loaders.base import Loaded, Loader
 from evenstep.samplers.stream import Stream
+from evenstep.training.step import StepBatch
 
 
 class Batches:
-    def __init__(self, stream: Stream, loader: Loader, device: torch.device) -> None:
+    def __init__(
+        self,
+        stream: Stream,
+        loader: Loader,
+        device: torch.device,
+        on_first: Callable[[Any], None] | None = None,
+    ) -> None:
+        """`on_first` is called with the first micro-batch."""
         self.stream, self.loader, self.on_gpu = stream, loader, device.type == "cuda"
         self._source = self._read(0)
-        self.on_first: Callable[[Any], None] | None = None  # called with the first micro-batch
+        self.on_first = on_first
         self._waited = 0.0
         self._gaps: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
         self._counts = {
@@ -25,9 +33,10 @@ class Batches:
     def start(self, after_step: int) -> None:
         self._source = self._read(after_step)
 
-    def count(self, records: int) -> int:
-        """How many micro-batches this rank has in a step of so many records."""
-        return self._counts[records]
+    def of_step(self, step: int, next_log: int) -> StepBatch:
+        """It must be the next one."""
+        records = len(self.stream.plan.ruler.positions(step))
+        return StepBatch(step, self, self._counts[records], records, next_log)
 
     def __iter__(self) -> Iterator[Loaded]:
         return self

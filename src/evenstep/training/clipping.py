@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from evenstep.distributed.dtensors import whole
+from evenstep.dtensors import whole
 
 
 def gradient_norm(parameters: list[nn.Parameter]) -> torch.Tensor:

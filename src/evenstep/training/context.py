@@ -1,7 +1,7 @@
 """What a hook is given."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,10 +13,10 @@ from torch import nn
 from evenstep.augment import Augment
 from evenstep.clock.durations import parse_duration
 from evenstep.clock.plan import Event, Plan, make_event
+from evenstep.distributed.ranks import Ranks
 from evenstep.errors import UserError
-from evenstep.interfaces import original
 from evenstep.tracking.tracker import Tracker
-from evenstep.training.learner import Learner
+from evenstep.training.ema import EMA
 
 
 @dataclass(frozen=True)
@@ -29,22 +29,33 @@ class Data:
 class Context:
     """The run, as hooks see it. There is one for the whole run, so a task may keep it.
 
-    The engine makes it from the `plan`, the `learner`, the `tracker`, the run's `folder` and its
-    `data`. Logging is safe on every rank, and rank 0's values are the ones written.
+    The engine makes it from the `plan`, the `model`, the `task`, the `optimizers`, any `ema`, the
+    trainer's `in_eval_mode`, the `ranks`, the `tracker`, the run's `folder` and its `data`. Logging
+    is safe on every rank, and rank 0's values are the ones written.
     """
 
     def __init__(
-        self, plan: Plan, learner: Learner, tracker: Tracker, folder: Path, data: Data
+        self,
+        *,
+        plan: Plan,
+        model: nn.Module,
+        task: Any,
+        optimizers: dict[str, torch.optim.Optimizer],
+        ema: EMA | None,
+        in_eval_mode: Callable[[], AbstractContextManager[None]],
+        ranks: Ranks,
+        tracker: Tracker,
+        folder: Path,
+        data: Data,
     ) -> None:
         self.plan, self.folder, self.classes = plan, folder, data.classes
-        self.model, self.task = learner.model, original(learner.task)
-        self.optimizers = {name: each.optimizer for name, each in learner.optimizations.items()}
-        ranks = learner.ranks
+        self.model, self.task, self.optimizers = model, task, optimizers
         self.device, self.rank, self.world_size = ranks.device, ranks.rank, ranks.world_size
         self.step = 0  # the one under way, from 1; in `on_start`, the number of steps done
         self.phase: str | None = None  # in `before_optimizer_step`, if the task has phases
         self.wants_to_stop = False
-        self._learner, self._tracker, self._data = learner, tracker, data
+        self._ema, self._in_eval_mode = ema, in_eval_mode
+        self._tracker, self._data = tracker, data
         self._events: dict[str, Event] = {}
 
     @property
@@ -60,7 +71,7 @@ class Context:
     @property
     def ema(self) -> nn.Module | None:
         """The model with its averaged weights, in eval mode. None without `ema_decay`."""
-        return None if self._learner.ema is None else self._learner.ema.shared_module()
+        return None if self._ema is None else self._ema.shared_module()
 
     @cached_property
     def sample_batch(self) -> Any:
@@ -81,7 +92,7 @@ class Context:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Eval mode and no gradients, so that a forward pass leaves the training as it was."""
-        with self._learner.in_eval_mode(), torch.no_grad():
+        with self._in_eval_mode(), torch.no_grad():
             yield
 
     def log(self, values: Mapping[str, Any]) -> None:

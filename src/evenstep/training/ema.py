@@ -7,9 +7,10 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from evenstep.distributed.dtensors import local
-from evenstep.training.modes import changed_by_mode
-from evenstep.training.modules import deep_copy, load_module_state
+from evenstep.distributed.strategy import Strategy
+from evenstep.dtensors import local
+from evenstep.modules.modes import changed_by_mode
+from evenstep.modules.roots import deep_copy, load_module_state
 
 
 class EMA:
@@ -65,11 +66,11 @@ def _at_least_fp32(tensor: torch.Tensor) -> torch.Tensor:
 class ShardedEMA(EMA):
     """A sharded model cannot be copied, so the averages are the weights of a second one."""
 
-    def __init__(self, model: nn.Module, decay: float, twin: nn.Module) -> None:
-        self.model, self._twin, self._shared = model, twin.eval(), None
+    def __init__(self, model: nn.Module, decay: float, averaged: nn.Module) -> None:
+        self.model, self._averaged, self._shared = model, averaged.eval(), None
         self._average = get_ema_multi_avg_fn(decay)
         # Asked for now, since a model in use has whole weights in the place of some of these.
-        self._slices = list(zip(twin.parameters(), model.parameters(), strict=True))
+        self._slices = list(zip(averaged.parameters(), model.parameters(), strict=True))
         for average, weight in self._slices:
             local(average).copy_(local(weight))
 
@@ -81,14 +82,36 @@ class ShardedEMA(EMA):
     def module(self, buffers: Iterable[torch.Tensor] = ()) -> nn.Module:
         for name, buffer in self.model.named_buffers(remove_duplicate=False):
             path, _, attribute = name.rpartition(".")
-            if hasattr(owner := self._twin.get_submodule(path), attribute):
+            if hasattr(owner := self._averaged.get_submodule(path), attribute):
                 setattr(owner, attribute, buffer)
             else:
                 owner.register_buffer(attribute, buffer)
-        return self._twin
+        return self._averaged
 
     def state_dict(self) -> dict[str, Any]:
         return self.module().state_dict()
 
     def load_state_dict(self, state: dict[str, Any], buffers: Iterable[str]) -> None:
         load_module_state(self.module(), state, buffers)
+
+
+def make_ema(model: nn.Module, decay: float | None, strategy: Strategy) -> EMA | None:
+    if decay is None:
+        return None
+    if strategy.ema_model is None:
+        return EMA(model, decay)
+    return ShardedEMA(model, decay, strategy.ema_model)
+
+
+def models_to_score(model: nn.Module, ema: EMA | None) -> dict[str, nn.Module]:
+    """By the prefix of their metrics."""
+    return {"": model} if ema is None else {"": model, "ema/": ema.module()}
+
+
+def load_weights(state: dict[str, Any], modules: dict[str, nn.Module], ema: EMA | None) -> None:
+    """A checkpoint without an average starts it at the model's weights."""
+    for name, module in modules.items():
+        if state[name] is not None:
+            load_module_state(module, state[name], state["buffers"].get(name, ()))
+    if ema is not None:
+        ema.load_state_dict(state["ema"] or state["model"], state["buffers"].get("model", ()))

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from evenstep.distributed.dtensors import is_dtensor
+from evenstep.dtensors import is_dtensor
 from evenstep.errors import UserError
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -52,13 +52,6 @@ def kernel_options(
     if can_fuse:
         return {"fused": True}
     return {"foreach": False} if "foreach" in inspect.signature(kind).parameters else {}
-
-
-def failed_allocations(device: torch.device) -> int:
-    """How often the GPU has run out of memory, also where torch has caught the error itself."""
-    return (
-        torch.cuda.memory_stats_as_nested_dict(device)["num_ooms"] if device.type == "cuda" else 0
-    )
 
 
 def prepare_fused(optimizer: torch.optim.Optimizer) -> None:

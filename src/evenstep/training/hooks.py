@@ -1,12 +1,11 @@
 """What the engine asks of a callback, and the calling of hooks."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
-import torch
 from torch import nn
 
+from evenstep.distributed.strategy import Strategy
 from evenstep.errors import UserError
 from evenstep.interfaces import check_interface, overrides
 from evenstep.rng import seed_globals
@@ -56,13 +55,14 @@ class Callback(Protocol):
 
 
 class Hooks:
-    """Of the task, and then of the callbacks in the config's order."""
+    """Of the task, of any `train_step`, and then of the callbacks in the config's order."""
 
     def __init__(
-        self, task: Any, callbacks: dict[str, Any], seed: int, device: torch.device
+        self, task: Any, train_step: Any, callbacks: dict[str, Any], seed: int, strategy: Strategy
     ) -> None:
-        self.seed, self.device = seed, device
-        owners = {"task": task} | {f"callbacks.{name}": each for name, each in callbacks.items()}
+        self.seed, self.strategy, self.device = seed, strategy, strategy.ranks.device
+        owners = {"task": task, "train_step": train_step}
+        owners |= {f"callbacks.{name}": callback for name, callback in callbacks.items()}
         for key, owner in owners.items():
             _check(key, owner)
         self.modules = [each for each in callbacks.values() if isinstance(each, nn.Module)]
@@ -71,7 +71,6 @@ class Hooks:
             for hook in HOOKS
         }
         self.exist = any(self.methods.values())
-        self.around: Callable[[], AbstractContextManager[None]] | None = None  # each call
         self._stateful = {
             key: owner
             for key, owner in owners.items()
@@ -87,10 +86,7 @@ class Hooks:
             purpose = hook if context.phase is None else f"{hook} {context.phase}"
             seed_globals(self.seed, purpose, context.step, self.device)
             for method in methods:
-                if self.around is None:
-                    method(context, *arguments)
-                    continue
-                with self.around():
+                with self.strategy.independently():
                     method(context, *arguments)
 
     def start(self, context: "Context") -> None:
@@ -111,10 +107,11 @@ class Hooks:
 
 
 def _check(key: str, owner: object) -> None:
-    check_interface(owner, Callback, "task" if key == "task" else "callback")
+    is_callback = key.startswith("callbacks.")
+    check_interface(owner, Callback, "callback" if is_callback else key)
     if key == "task":
         return
-    if not any(overrides(owner, Callback, hook) for hook in HOOKS):
+    if is_callback and not any(overrides(owner, Callback, hook) for hook in HOOKS):
         raise UserError(
             f"{key} has none of the hooks {', '.join(HOOKS)}.\n"
             "docs/moving.md says which of them stands for each of Lightning's."

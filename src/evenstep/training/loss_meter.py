@@ -4,8 +4,8 @@ import itertools
 import math
 from typing import Any
 
-from evenstep.distributed.parallel import Number
 from evenstep.distributed.ranks import Ranks
+from evenstep.distributed.strategy import Number
 from evenstep.errors import SharedError
 from evenstep.training.task import Sums
 

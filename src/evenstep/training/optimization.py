@@ -8,9 +8,8 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import nn
 
-from evenstep.errors import UserError
+from evenstep.modules.modes import restoring
 from evenstep.training.gpu import prepare_fused
-from evenstep.training.modes import restoring
 from evenstep.training.optimizer_state import regrouped
 from evenstep.training.param_groups import Grouping
 
@@ -24,14 +23,25 @@ class HasModes(Protocol):
     def eval(self) -> None: ...
 
 
-def check_needs_no_closure(kind: type) -> None:
+def needs_closure(kind: Any) -> bool:
     step = getattr(kind, "step", None)
     closure = inspect.signature(step).parameters.get("closure") if callable(step) else None
-    if closure is not None and closure.default is closure.empty:
-        raise UserError(
-            f"the optimizer {kind.__name__} needs a closure that repeats a step's loss, and "
-            "evenstep computes each step once. Use another optimizer, or evenstep.Steps."
-        )
+    return closure is not None and closure.default is closure.empty
+
+
+class Optimizers:
+    """Several as one, so that fp16's scaler skips a step for all of them or for none."""
+
+    def __init__(self, optimizers: list[torch.optim.Optimizer]) -> None:
+        self.optimizers = optimizers
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def step(self) -> None:
+        for optimizer in self.optimizers:
+            optimizer.step()
 
 
 class Optimization:

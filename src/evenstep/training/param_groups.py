@@ -7,9 +7,9 @@ from typing import Any
 from torch import nn
 
 from evenstep.errors import UserError, nearest, require_at_least
+from evenstep.modules.roots import Roots, parameter_names
 from evenstep.names import is_under
 from evenstep.training.layer_decay import layer_scales
-from evenstep.training.modules import Roots, parameter_names
 from evenstep.training.optimizer_specs import OptimizerSpec, assign_parameters
 from evenstep.training.task import MAIN
 
@@ -64,8 +64,8 @@ class Grouping:
             for (_, scale, decays), parameters in groups.items()
         ]
 
-    def follow(self, roots: Roots) -> None:
-        """FSDP puts new parameters in the place of the old ones, which must then be freed."""
+    def take_new_parameters(self, roots: Roots) -> None:
+        """A strategy may put new parameters in the place of the old, which must then be freed."""
         by_name = {names[0]: each for each, names in parameter_names(roots).items()}
         new = {old: by_name[names[0]] for old, names in self.names.items()}
         self.names = {new[old]: each for old, each in self.names.items()}

@@ -11,7 +11,7 @@ from evenstep.loaders import Feed, Loader
 from evenstep.samplers import Sampler, Sequential, Shuffle
 from evenstep.samplers.replayed import Replayed
 from evenstep.samplers.slicing import Slicing
-from evenstep.samplers.stream import ENDLESS, Stream
+from evenstep.samplers.stream import ENDLESS, MicroBatch, Stream
 from evenstep.sources.fingerprint import fingerprint
 from evenstep.sources.iterables import ShardGroups
 from evenstep.sources.kinds import is_iterable
@@ -58,6 +58,12 @@ def build_pipeline(
     if feed.lanes is not None and not loader.bookmark_is_per_rank:
         raise UserError("dataset.lanes needs loader=auto or loader=workers.")
     return Pipeline(feed, stream, loader, fingerprint(feed.dataset, sampler))
+
+
+def first_records(pipeline: Pipeline, count: int | None = None) -> MicroBatch:
+    """Rank 0's first micro-batch, or its first `count` records."""
+    first = next(replace(pipeline.stream, rank=0).micro_batches())
+    return MicroBatch(first.positions[:count], first.records[:count], first.batch_start)
 
 
 def check_sampler_for_iterable(kind: Any) -> None:

@@ -1,7 +1,7 @@
 """Activation checkpointing: a block keeps only its inputs, and runs again in the backward pass."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -41,15 +41,4 @@ def _forward(
 
 def _contexts(block: nn.Module) -> tuple[AbstractContextManager[None], ...]:
     """The second pass sees the buffers that the first saw, and BatchNorm counts the batch once."""
-    before = BufferCopy(block)
-
-    @contextmanager
-    def again() -> Iterator[None]:
-        now = BufferCopy(block)
-        before.restore()
-        try:
-            yield
-        finally:
-            now.restore()
-
-    return nullcontext(), again()
+    return nullcontext(), BufferCopy(block).put_back()

@@ -38,11 +38,6 @@ class StepConfig:
                 "exact=true needs micro_batch_size, since the cut of a batch must not depend on "
                 "the ranks.\nSet it to batch_size divided by the most ranks that you will use."
             )
-        if self.exact and self.compile:
-            raise UserError(
-                "exact=true cannot be combined with compile=true: each rank would tune kernels of "
-                "its own.\nTurn one of them off."
-            )
         if self.clip_grad_norm is not None and not self.clip_grad_norm > 0:
             raise UserError(
                 f"clip_grad_norm={self.clip_grad_norm}, but it must be above 0 or null."

@@ -7,10 +7,10 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import nn
 
-from evenstep.distributed.parallel import Number
+from evenstep.distributed.strategy import Number
 from evenstep.errors import UserError
 from evenstep.interfaces import class_name, original, overrides, with_defaults
-from evenstep.training.modules import sparse_embeddings
+from evenstep.modules.roots import sparse_embeddings
 
 MAIN = "optimizer"  # the main optimizer's name, among `optimizers` and in a task's `phases`
 
@@ -32,7 +32,6 @@ class Task(Protocol):
     mixes_records: bool = False  # True if a record's loss depends on the rest of its micro-batch
     # A function like `loss` for each optimizer, by its name, in the order in which they run.
     phases: Mapping[str, LossFunction] | None = None
-    _unchecked: tuple[str, ...] = ("phases", "draw")  # older tasks may use them for other things
 
     def loss(self, model: nn.Module, batch: Any) -> Loss:
         """The summed loss, its weight (records, or tokens), and optionally more sums to log."""
@@ -85,10 +84,13 @@ def checked_task(own: object) -> Task:
 
 
 def phases_of(task: Task) -> dict[str, LossFunction]:
-    """An attribute of that name that is anything else is the task's own business."""
-    phases = task.phases
-    is_phases = isinstance(phases, Mapping) and all(map(callable, phases.values()))
-    return dict(phases) if phases and is_phases else {}
+    phases = task.phases or {}
+    if not (isinstance(phases, Mapping) and all(map(callable, phases.values()))):
+        raise UserError(
+            f"{class_name(task)}.phases must be a dict of methods like loss, by optimizer.\n"
+            "If it is something else of your own, rename it."
+        )
+    return dict(phases)
 
 
 def can_evaluate(task: Task) -> bool:

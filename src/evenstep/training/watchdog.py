@@ -40,12 +40,20 @@ class Watchdog:
         self.ranks, self.deadline, self.give_up = ranks, deadline, give_up
         self.stall_limit: float | None = None  # set once the data is open
         self.loader_activity: Callable[[], str | None] = lambda: None
-        self.saving = False  # a request to stop waits for a save, however long it takes
+        self._is_saving = False  # a request to stop waits for a save, however long it takes
         self._beats = 0
         self._done = threading.Event()
 
     def beat(self) -> None:
         self._beats += 1
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        self._is_saving = True
+        try:
+            yield
+        finally:
+            self._is_saving = False
 
     def stand_down(self) -> None:
         self._done.set()
@@ -85,7 +93,7 @@ class Watchdog:
                 longest = 0.0 if beats == 0 else idle if beats <= 2 else max(longest, idle)
                 beats, idle, idle_since_request = self._beats, 0.0, 0.0
             idle += passed
-            idle_since_request += passed if requested and not self.saving else 0.0
+            idle_since_request += passed if requested and not self._is_saving else 0.0
             if self.stall_limit is not None and idle > self.stall_limit:
                 self._end(watched, f"for launch.stall_limit={self.stall_limit:g}seconds")
             elif idle_since_request > max(_GRACE_SECONDS, 2 * longest):

@@ -1,0 +1,1 @@
+"""Saving a state, keeping the files, and bringing it back to every rank."""

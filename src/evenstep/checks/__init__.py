@@ -1,0 +1,1 @@
+"""What is tried and refused before training, and the plan that is then printed."""

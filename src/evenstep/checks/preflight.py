@@ -1,0 +1,169 @@
+"""Checks that need the data or the model, made before the first step."""
+
+import torch
+from torch import nn
+
+from evenstep.attributes import find_inside
+from evenstep.checks.combinations import check_combinations
+from evenstep.checks.sharding import check_can_shard
+from evenstep.clock import Plateau
+from evenstep.config.experiment import Experiment
+from evenstep.config.instantiate import target_of
+from evenstep.config.trial import Trial, trial_forward
+from evenstep.errors import SharedError, UserError
+from evenstep.interfaces import class_name, original, overrides
+from evenstep.modules.first_weights import is_on_meta
+from evenstep.modules.roots import sparse_embeddings
+from evenstep.refusals import refuse
+from evenstep.serialization import without_numpy
+from evenstep.sources.splits import checked_against
+from evenstep.training import Callback
+from evenstep.training.gpu import BATCH_NORMS
+from evenstep.training.held_metrics import metrics_in
+from evenstep.training.optimization import needs_closure
+from evenstep.training.optimizer_specs import check_phases
+from evenstep.training.task import can_evaluate, module_of, phases_of
+
+
+def preflight(experiment: Experiment) -> None:
+    """What one process can check alone. `evenstep plan` runs it too."""
+    experiment.lr_curve(1)
+    check_combinations(experiment.settings, list(experiment.modes.roots.values()))
+    _check_optimizers(experiment)
+    _check_scoring(experiment)
+    _check_modules(experiment)
+    _check_task_weights(experiment)
+    _check_mixing(experiment)
+    _check_sync_batchnorm(experiment)
+    check_can_shard(experiment.modes.roots, experiment.blocks, experiment.factory)
+    _check_batch_norm_on_one_record(experiment)
+
+
+def check_ranks_agree(experiment: Experiment) -> None:
+    ranks, probe = experiment.factory.ranks, None
+    if ranks.world_size == 1:
+        return
+    with ranks.share_errors():
+        probe = experiment.pipeline.loader.probe()
+    first, *others = ranks.all_gather([probe, experiment.pipeline.fingerprint])
+    if any(other != first for other in others):
+        raise SharedError(
+            "the ranks do not see the same records in the same order.\nThe dataset and the "
+            "sampler must not split or seed themselves by rank: evenstep slices for them."
+        )
+
+
+def _check_optimizers(experiment: Experiment) -> None:
+    grouping = experiment.grouping
+    trained = {
+        grouping.owners[p]: n[0] for p, n in reversed(grouping.names.items()) if p.requires_grad
+    }
+    check_phases(phases_of(experiment.task), grouping.specs, trained)
+    for spec in grouping.specs.values():
+        is_alone = len(grouping.specs) == 1 or phases_of(experiment.task)
+        if needs_closure(target_of(spec.node, spec.key)) and not is_alone:
+            raise UserError(
+                f"{spec.key} needs a closure, and so cannot share a loss with other optimizers.\n"
+                "Give the task a phase for each."
+            )
+
+
+def _check_scoring(experiment: Experiment) -> None:
+    if isinstance(experiment.lr_curve, Plateau):
+        if not experiment.validations:
+            raise UserError(
+                "lr=plateau follows the validation scores, and this run has none.\n"
+                "Set dataset.val_fraction=0.1, or use another lr."
+            )
+        experiment.lr_curve.follow([], experiment.best.mode)
+    if experiment.settings.test_at_end:
+        if (test := experiment.factory.test_set()) is None or not can_evaluate(experiment.task):
+            raise UserError("test_at_end=true needs a dataset.test, and a task with evaluate.")
+        checked_against(experiment.splits.train, "test", test)
+
+
+def _check_modules(experiment: Experiment) -> None:
+    factory = experiment.factory
+    for prefix, module in experiment.modes.roots.items():
+        state, name = module.state_dict(), prefix or "model"
+        without_numpy({name: state})
+        try:
+            module.load_state_dict(state)
+        except RuntimeError as error:
+            raise UserError(
+                f"the {name} cannot load its own state_dict, so the run could not resume: {error}"
+            ) from error
+        on_gpus = factory.world_size > 1 and factory.ranks.device.type == "cuda"
+        if on_gpus and sparse_embeddings(module):
+            raise UserError(
+                f"the {name} has an embedding with sparse=True, and NCCL cannot all-reduce sparse "
+                "gradients.\nSet sparse=False, or launch.nproc=1."
+            )
+
+
+def _check_task_weights(experiment: Experiment) -> None:
+    task = experiment.task
+    if module_of(task) is not None or overrides(task, Callback, "state_dict"):
+        return
+    metrics = list(metrics_in(original(task)).values())
+    held = find_inside(original(task), lambda each: isinstance(each, nn.Module | torch.Tensor))
+    for name, each in held.items():
+        tensors = each.parameters() if isinstance(each, nn.Module) else [each]
+        if any(t.requires_grad for t in tensors) and not any(each is m for m in metrics):
+            refuse(
+                "task_weights",
+                f"{class_name(task)}'s {name} requires a gradient, but would be neither trained "
+                "nor saved.\nTo train it, make the task a subclass of nn.Module, with "
+                "super().__init__() first. If it is fixed, as a teacher is, call "
+                "requires_grad_(False) on it.",
+            )
+
+
+def _check_mixing(experiment: Experiment) -> None:
+    mixes = experiment.pipeline.feed.augment.mixes_records or experiment.task.mixes_records
+    if mixes and experiment.factory.world_size > 1 and experiment.settings.micro_batch_size is None:
+        share = -(-experiment.settings.batch_size // experiment.factory.world_size)
+        refuse(
+            "ranks",
+            "records are mixed or mined within a micro-batch, so the run would depend on the "
+            f"number of ranks.\nFix its size, as in micro_batch_size={share}",
+        )
+
+
+def _check_sync_batchnorm(experiment: Experiment) -> None:
+    factory, slicing = experiment.factory, experiment.pipeline.stream.slicing
+    if not experiment.settings.sync_batchnorm:
+        return
+    if any(len({*map(len, slicing.sizes(n))}) > 1 for n in experiment.plan.ruler.batch_sizes):
+        raise UserError(
+            "sync_batchnorm=true needs as many micro-batches on every rank.\nMake batch_size a "
+            "multiple of micro_batch_size times the ranks, with schedule.last_batch=carry."
+        )
+    if factory.world_size > 1 and factory.ranks.device.type == "cpu":
+        raise UserError("sync_batchnorm=true needs GPUs on several ranks. Set launch.nproc=1.")
+
+
+def _check_batch_norm_on_one_record(experiment: Experiment) -> None:
+    """BatchNorm cannot train on one value a channel. Only a trial shows if it would get one."""
+    factory, pipeline, ruler = experiment.factory, experiment.pipeline, experiment.plan.ruler
+    slicing = pipeline.stream.slicing
+    sizes = [n for batch in ruler.batch_sizes for rank in slicing.sizes(batch) for n in rank]
+    if 1 not in sizes or not any(isinstance(m, BATCH_NORMS) for m in experiment.model.modules()):
+        return
+    if is_on_meta(experiment.model):
+        return
+    trial = Trial.copying(factory, experiment.model, experiment.task, "a micro-batch of one record")
+    try:
+        trial_forward(trial, pipeline, 1, sets_modes=True)
+    except ValueError as error:
+        if "process group" in str(error):  # a collective, which a trial cannot run
+            return
+        if "more than 1 value" not in str(error):
+            raise
+        is_short = all(1 not in rank for rank in slicing.sizes(ruler.batch_size))
+        fix = "Use schedule.last_batch=carry or drop." if is_short else "Change either of them."
+        cause = "schedule.last_batch=short" if is_short else "batch_size with micro_batch_size"
+        raise UserError(
+            f"{cause} leaves a micro-batch of one record on {slicing.world_size} rank(s), which "
+            f"the model's BatchNorm cannot train on.\n{fix}"
+        ) from error

@@ -1,1 +1,0 @@
-"""What `show`, `check`, `profile` and `eval` do. None of them trains."""

@@ -1,0 +1,1 @@
+"""A user's modules: their names, copies, modes, blocks and first weights."""

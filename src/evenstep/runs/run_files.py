@@ -1,0 +1,69 @@
+"""What rank 0 writes and prints when an attempt starts."""
+
+import json
+import uuid
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from evenstep.checks.job import build_loggers
+from evenstep.config.experiment import Experiment
+from evenstep.config.trained_on import write_trained_on
+from evenstep.config.trust import note_as_own
+from evenstep.runs.resume import ResumeState
+from evenstep.sources.digest import digest
+from evenstep.sources.holdout import NO_MARKS
+from evenstep.tracking import RunInfo
+from evenstep.tracking.provenance import record_code
+from evenstep.tracking.run_folder import RunFolder
+from evenstep.training.trainer import Trainer
+
+_ATTEMPTS = "sittings"  # the key under which `run.json` stores the attempts
+
+
+def start_tracking(
+    experiment: Experiment,
+    trainer: Trainer,
+    folder: RunFolder,
+    plan: dict[str, Any],
+    resume: ResumeState,
+) -> None:
+    job, info, resumed = experiment.factory.job, trainer.tracker.console.info, resume.has_checkpoint
+    metadata = {"id": uuid.uuid4().hex[:12], "parent": None, _ATTEMPTS: [], **resume.metadata}
+    if trainer.saver.mirror is not None:
+        trainer.saver.mirror.claim(metadata["id"], experiment.config, job.links)
+    checkpoints = trainer.saver.checkpoints
+    if folder.read_summary().get("status") == "finished" and resume.last_step is not None:
+        checkpoints.preserve_last(f"finished-step-{resume.last_step}.pt")
+    checkpoints.remove_unused_shards()
+    trainer.tracker.has_checkpoint = resumed
+    # First, since it marks the folder as a run's.
+    folder.write(
+        "summary", trainer.tracker.summary("running", trainer.step, trainer.best.summary())
+    )
+
+    number = len(metadata[_ATTEMPTS]) + 1
+    code = record_code(folder.path, f"-{number}" if number > 1 else "")
+    metadata[_ATTEMPTS].append(
+        {"step": trainer.step, "world_size": trainer.ranks.world_size, **code}
+    )
+    factory, carved = experiment.factory, experiment.splits.carved
+    write_trained_on(folder, np.union1d(factory.trained_on, carved.marks if carved else NO_MARKS))
+    # JSON would turn a dict's numbers into text, so such a fact is found in the data each time.
+    facts = {k: v for k, v in factory.facts.items() if json.loads(json.dumps(v)) == v}
+    data = digest(
+        {k: v for k, v in trainer.fingerprints["data"].items() if k.startswith("training ")}
+    )
+    folder.write_config(experiment.config)  # first, since run.json says which format both are in
+    folder.write("run", metadata | job.metadata() | {"facts": facts, "data": data[:8]})
+    note_as_own(folder)
+    folder.write("plan", plan)
+
+    info("\n".join([plan["text"], *(f"Note: {note}" for note in resume.notes)]))
+    info(f"Resuming {folder} at step {trainer.step}" if resumed else f"Writing to {folder}")
+    group, has_epochs = job.sweep and Path(job.sweep).name, plan["records_per_epoch"] is not None
+    run_info = RunInfo(
+        folder, metadata["id"], job.name, group, experiment.config, trainer.step, has_epochs, info
+    )
+    trainer.tracker.start(run_info, build_loggers(experiment.settings), resumed)
