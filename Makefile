@@ -6,6 +6,8 @@ PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11 python3.10 p
 VENV ?= .venv
 EXTRAS ?= dev
 BIN := $(VENV)/bin
+# A project has no benchmarks of its own, and runs those of its engine.
+ENGINE = $$($(BIN)/python -c 'from evenstep.config.groups import template_root as t; print(t())')
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 .PHONY: train test test-slow lint format bench gpu-check slurm-check setup
@@ -30,10 +32,10 @@ format: setup
 	$(BIN)/ruff check --fix .
 
 bench: $(VENV)/.installed-bench
-	$(BIN)/python scripts/benchmarks/run.py $(ARGS)
+	$(BIN)/python "$(ENGINE)/scripts/benchmarks/run.py" $(ARGS)
 
 gpu-check: $(VENV)/.installed
-	$(BIN)/python scripts/gpu_check.py $(ARGS)
+	$(BIN)/python "$(ENGINE)/scripts/gpu_check.py" $(ARGS)
 
 slurm-check: $(VENV)/.installed-all
 	scripts/one_node_slurm.sh $(BIN)/python -m pytest tests/end_to_end/test_slurm.py $(ARGS)

@@ -23,6 +23,7 @@ LAYERS = [
         "spreadsheets",
         "thread_pools",
         "dtensors",
+        "cache",
     ],
     ["refusals", "interfaces", "storage", "serialization", "secret_values"],
     ["clock", "modules", "stores"],

@@ -16,6 +16,8 @@ jobs:
       EXTRAS: all
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # the test of `upgrade` starts from an earlier release
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}

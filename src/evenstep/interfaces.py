@@ -5,10 +5,9 @@ value is the default. A user's class needs no base class.
 """
 
 import difflib
-import dis
 import inspect
+import re
 import types
-from collections.abc import Iterator
 from typing import Any, TypeVar, cast
 
 from evenstep.errors import UserError
@@ -25,6 +24,11 @@ def with_defaults(instance: object, protocol: type[P], key: str) -> P:
     check_interface(instance, protocol, key)
     if protocol in type(instance).__mro__:
         return cast(P, instance)
+    return cast(P, _WithDefaults(instance, protocol))
+
+
+def declared(instance: object, protocol: type[P]) -> P:
+    """Like `with_defaults`, for an object of which the protocol asks nothing."""
     return cast(P, _WithDefaults(instance, protocol))
 
 
@@ -49,10 +53,10 @@ def check_interface(instance: object, protocol: type, key: str) -> None:
     owner = f"the {key} {type(instance).__name__}"
     members = {name: each for name, each in vars(protocol).items() if not name.startswith("_")}
     absent = [name for name in members if not overrides(instance, protocol, name)]
-    for name, value in _unused_members(instance).items():
+    for name, value in _own_members(instance).items():
         alike = [each for each in absent if callable(members[each]) == callable(value)]
         meant = difflib.get_close_matches(name, alike, 1, _TYPO_SIMILARITY)
-        if meant and name not in members:
+        if meant and name not in members and not _is_read(instance, name):
             raise UserError(
                 f"{owner} defines {name}, which evenstep never uses. Did you mean {meant[0]}?\n"
                 f"Rename it to {meant[0]} or, if it is a helper of your own, to _{name}."
@@ -105,26 +109,24 @@ def _accepts(method: Any, arguments: list[str]) -> bool:
     return all(name == value for name, value in bound.items() if name in arguments)
 
 
-def _unused_members(instance: object) -> dict[str, object]:
-    """The public attributes of the user's classes that none of their methods reads."""
-    mro = type(instance).__mro__
-    own = [each for each in mro if each.__module__.split(".")[0] not in _LIBRARIES]
-    inherited = {name for each in mro if each not in own for name in vars(each)}
-    defined = [(name, value) for each in own for name, value in vars(each).items()]
-    used: set[str] = set()
-    for _, value in defined:
-        value = value.fget if isinstance(value, property) else value
-        if inspect.isfunction(value) and inspect.isfunction(function := inspect.unwrap(value)):
-            used.update(_names_read(function.__code__))
-    assigned = getattr(instance, "__dict__", {}).items() if own else ()
+def _own_members(instance: object) -> dict[str, object]:
+    """The public attributes that the user's classes add."""
+    mro, classes = type(instance).__mro__, _own_classes(instance)
+    inherited = {name for base in mro if base not in classes for name in vars(base)}
+    defined = [(name, value) for base in classes for name, value in vars(base).items()]
+    assigned = getattr(instance, "__dict__", {}).items() if classes else ()
     defined += [(name, value) for name, value in assigned if isinstance(value, str | int)]
-    return {name: v for name, v in defined if name[0] != "_" and name not in used | inherited}
+    return {name: value for name, value in defined if name[0] != "_" and name not in inherited}
 
 
-def _names_read(code: types.CodeType) -> Iterator[str]:
-    for instruction in dis.get_instructions(code):
-        if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            yield instruction.argval
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):  # a comprehension or an inner function
-            yield from _names_read(constant)
+def _own_classes(instance: object) -> list[type]:
+    return [c for c in type(instance).__mro__ if c.__module__.split(".")[0] not in _LIBRARIES]
+
+
+def _is_read(instance: object, name: str) -> bool:
+    """Whether its classes use the attribute themselves, as far as their source shows."""
+    try:
+        source = "".join(map(inspect.getsource, _own_classes(instance)))
+    except (OSError, TypeError):
+        return True
+    return re.search(rf"\.{re.escape(name)}\b(?!\s*=[^=])", source) is not None

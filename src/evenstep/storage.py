@@ -45,10 +45,14 @@ def link(source: Path, path: Path) -> None:
     sync_folder(path.parent)
 
 
+def is_partial(path: str) -> bool:
+    return re.fullmatch(r"\..+\.\d+\.partial", Path(path).name) is not None
+
+
 def remove_partial_files(folder: Path, pattern: str = "") -> None:
     """What a killed process was writing. With the `pattern` "**/", also in the folders inside."""
     for path in folder.glob(f"{pattern}.*.partial"):
-        if re.fullmatch(r"\..+\.\d+\.partial", path.name):
+        if is_partial(path.name):
             with suppress(OSError):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
 

@@ -10,9 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from evenstep.project.create import CARRIED
+from evenstep.project import pin
+from evenstep.project.files import SHIPPED
 from support.files import class_folders, put
 from support.runs import ROOT, read_json, summary
+from toys.projects import install
 from toys.running import STANDALONE, Process
 
 
@@ -24,7 +26,7 @@ def run(*command, cwd=None, path=None):
 
 
 def files(folder):
-    found = (path for path in Path(folder).rglob("*") if path.is_file())
+    found = (p for p in Path(folder).rglob("*") if p.is_file() and ".git" not in p.parts)
     return {path.relative_to(folder): path.read_bytes() for path in found}
 
 
@@ -37,7 +39,7 @@ def test_an_installed_copy_trains_and_stamps_what_a_clone_stamps(cli, origin):
         run(*pip, "wheel", *offline, "--wheel-dir=dist", ROOT)
         (source,) = Path("dist").iterdir()
     else:
-        for name in (*CARRIED, "README.md", "conf", "src"):
+        for name in (*SHIPPED, "conf", "src"):
             Path("repo", name).parent.mkdir(parents=True, exist_ok=True)
             (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(
                 ROOT / name, Path("repo", name)
@@ -61,17 +63,32 @@ def test_an_installed_copy_trains_and_stamps_what_a_clone_stamps(cli, origin):
     assert summary("run")["status"] == "finished"
     run(site / "bin/evenstep", "new", "installed/birds", path=site)
     cli("new", "cloned/birds")
-    assert files("installed") == files("cloned")
+    installed, cloned = files("installed/birds"), files("cloned/birds")
+    pyproject = installed[Path("pyproject.toml")].decode()
+    if origin == "git":
+        commit = run("git", "rev-parse", "HEAD", cwd="repo").strip()
+        assert f'"evenstep @ {source}@{commit}"' in pyproject
+    assert Path("installed/birds/engine").exists() == (origin == "wheel")
+    assert not re.search(r'"evenstep(\[\w+\])?"', pyproject)  # which would ask PyPI
+    of_the_pin = ("pyproject.toml", "engine", ".evenstep-base.json.xz")
+    for name in installed.keys() | cloned.keys():
+        assert name.parts[0] in of_the_pin or installed[name] == cloned[name], name
 
 
 @pytest.mark.slow
-def test_a_stamped_project_trains_a_new_model_by_its_readme_and_passes_its_tests(cli, refused):
-    cli("new", "My Birds")
+def test_a_colleagues_clone_installs_trains_by_its_readme_and_passes_its_tests(
+    cli, refused, monkeypatch
+):
+    monkeypatch.setattr(pin, "_pushed_to", lambda: None)  # whatever this clone's remote is
+    cli("new", "first/My Birds")
+    assert "not an empty folder" in refused("new", "first/My Birds")
+    run("git", "clone", "first/My Birds")
     project = Path("My Birds").absolute()
-    assert "not an empty folder" in refused("new", project)
-    assert {path.name for path in (project / "src").iterdir()} == {"evenstep", "my_birds"}
-    assert not [name for name, content in files(project).items() if b"evenstep_lab" in content]
-    assert 'stamped_from = "' in (project / "pyproject.toml").read_text()
+    assert [path.name for path in (project / "src").iterdir()] == ["my_birds"]
+    assert not [
+        name for name, content in files(project / "conf").items() if b"evenstep_lab" in content
+    ]
+    python = install(project)
 
     blocks = re.findall(r"```(\w+)\n(.*?)```", (project / "README.md").read_text(), re.DOTALL)
     code = dict(blocks)
@@ -79,13 +96,11 @@ def test_a_stamped_project_trains_a_new_model_by_its_readme_and_passes_its_tests
     put(models, f"{models.read_text()}\n\n{code['python']}")
     put(project / "conf/model/mine.yaml", code["yaml"])
     class_folders(project / "photos")
-    own = {"cwd": project, "path": project / "src"}
-    run(sys.executable, "-m", *code["sh"].split(), "debug=smoke", "hydra.run.dir=run", **own)
-    plan = read_json(project / "run/plan.json")
+    photos = f"dataset.root={project / 'photos'}"  # from another directory
+    run(python, "-m", *code["sh"].split(), photos, "debug=smoke", "hydra.run.dir=run")
+    plan = read_json("run/plan.json")
     assert (plan["model"], plan["world_size"]) == ("Mine", 2)
-    assert " passed" in run(
-        sys.executable, "-m", "pytest", "-k", "not recipe and not learns", **own
-    )
+    assert " passed" in run(python, "-m", "pytest", "tests/lab/test_lab.py", cwd=project)
 
 
 @pytest.mark.slow

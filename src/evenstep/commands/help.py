@@ -4,7 +4,7 @@ import itertools
 from pathlib import Path
 
 from evenstep.commands.catalog import COMMANDS
-from evenstep.config.groups import conf_folder, description, groups
+from evenstep.config.groups import conf_folder, description, groups, template_root
 
 OVERRIDES = """\
 Overrides are Hydra's: group=choice, key=value, +new.key=value.
@@ -22,7 +22,7 @@ def overview(arguments: list[str]) -> str:
     for group, choices in sorted(groups(config_folders(arguments)).items()):
         if group != "local":
             lines += [f"{group}=", *(f"  {n:<20}{description(p)}" for n, p in choices.items())]
-    return "\n".join(lines)
+    return "\n".join([*lines, "", f"The manual starts at {template_root() / 'README.md'}"])
 
 
 def config_folders(arguments: list[str]) -> list[Path]:

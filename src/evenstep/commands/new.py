@@ -6,10 +6,11 @@ from pathlib import Path
 
 import evenstep
 from evenstep.commands.command import Command
-from evenstep.project.create import create_project
 
 
 def new(options: argparse.Namespace, _arguments: list[str]) -> int:
+    from evenstep.project.create import create_project
+
     package = create_project(Path(options.path), options.package)
     print(
         f"Created {options.path} from evenstep {evenstep.__version__}. "

@@ -1,11 +1,12 @@
 """A mirror's URL in place of a run's folder: a copy on this disk, which is only read."""
 
-import fcntl
 import json
 from pathlib import Path
 
+from filelock import FileLock
+
+from evenstep.cache import cache_path
 from evenstep.errors import UserError
-from evenstep.sources.index import cache_path
 from evenstep.storage import remove_partial_files, write_json
 from evenstep.stores.url import check_url
 from evenstep.tracking.mirror import download, mirrored_files, read_claim
@@ -25,8 +26,7 @@ def fetch_run(text: str, only_config: bool, folder: Path | None) -> Path:
     if not record.exists() and any(each.name[0] != "." for each in folder.glob("*")):
         raise UserError(f"{folder} is not empty. Use another hydra.run.dir, or none.")
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".fetching").open("w") as lock:
-        fcntl.lockf(lock, fcntl.LOCK_EX)  # the node's other ranks wait here
+    with FileLock(folder / ".fetching"):  # the node's other ranks wait here
         if not record.exists():
             write_json(record, {"format": FORMAT, "url": str(url), "files": {}})
         known = json.loads(record.read_bytes())

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -12,11 +13,31 @@ _HIDDEN_HEADER = re.compile(rb"^---.*\n(?:[ \t]*(?:#.*)?\r?\n)*?#\s*@package", r
 
 
 def conf_folder() -> Path:
-    """A clone's own `conf/`, so that edits count at once, or else the installed copy."""
+    """That of the project that is installed beside evenstep, or else evenstep's own."""
+    for entry in map(Path, sys.path):
+        if entry.name == "src" and _is_a_project(entry.parent):  # so that edits count at once
+            return entry.parent.resolve() / "conf"
+    from_a_wheel = (Path(entry, "evenstep_conf") for entry in sys.path)
+    return next(filter(Path.is_dir, from_a_wheel), None) or shipped_conf_folder()
+
+
+def shipped_conf_folder() -> Path:
+    """A clone's own `conf/`, or else the installed copy."""
     package = Path(evenstep.__file__).resolve().parent
     clone = package.parents[1]
     is_clone = package.parent.name == "src" and (clone / "conf" / "config.yaml").is_file()
     return clone / "conf" if is_clone else package / "conf"
+
+
+def template_root() -> Path:
+    """The folder that holds the manual, the scripts and the rest of what is no package."""
+    parent = shipped_conf_folder().parent
+    return parent / "template" if (parent / "__init__.py").exists() else parent
+
+
+def _is_a_project(folder: Path) -> bool:
+    path = folder / "pyproject.toml"
+    return path.is_file() and b"[tool.evenstep]" in path.read_bytes()
 
 
 def groups(folders: list[Path]) -> dict[str, dict[str, Path]]:

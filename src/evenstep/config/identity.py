@@ -1,8 +1,4 @@
-"""What makes two configs the same experiment. Resume, fork, sweeps and reports all ask here.
-
-When you add a key to a file in `conf/`, add it to `NEUTRAL` too. Otherwise runs that were saved
-without it count as another experiment, and finished sweep jobs train again.
-"""
+"""What makes two configs the same experiment. Resume, fork, sweeps and reports all ask here."""
 
 import functools
 import hashlib
@@ -11,92 +7,17 @@ from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
+from evenstep.config.keys import ALWAYS, KEYS
 from evenstep.config.trees import Config, flatten
 from evenstep.names import is_under
 from evenstep.secret_values import may_stand_for
 
-_READER_KEYS = (
-    *("splits", "top_level_classes", "encoding", "header", "image_dir", "extension"),
-    *("path_column", "label_column", "weight_column", "split_column"),
-    *("label_type", "label_separator", "image_member", "label_member", "label_field"),
-    *("cache_gb", "group_column", "delimiter", "quoting"),
-)
-# Each key added since format 1, and the value with which a run behaves as it did without the key.
-# While a key has this value, it is left out of the identity. If its default is another value,
-# older runs still resume with this one, and a `train` with the default is a new experiment.
-# `*` stands for any text, as in `dataset.*.encoding`.
-NEUTRAL: dict[str, Any] = {
-    "keep_in_eval": [],
-    "augment.*masks": True,
-    "augment.*policy": None,
-    "augment.*policy_ops": 2,
-    "augment.*policy_magnitude": 9,
-    "augment.*policy_interpolation": "nearest",
-    "augment.*erasing": 0.0,
-    "launch.stall_limit": None,
-    "resolvers": {},
-    "search.pruner": None,
-    "batch_ramp": None,
-    "dataset.lanes": None,
-    "sampler.stages": None,
-    "checkpoint.only_trained": False,
-    "checkpoint.background": True,
-    "checkpoint.gather": True,
-    "checkpoint.remote": None,
-    "checkpoint.remote_code": False,
-    "parallel.kind": "ddp",
-    "parallel.blocks": None,
-    "parallel.min_block_size": 1_000_000,
-    "parallel.activation_checkpointing": False,
-    "parallel.shard_ranks": None,
-    "parallel.half_weights": False,
-    "parallel.meta_init": False,
-    "exact": False,
-    "tf32": None,
-    "cudnn_benchmark": False,
-    "channels_last": False,
-    "sync_batchnorm": False,
-    "compile_mode": None,
-    "launch.max_gpus": None,
-    "launch.backend": "auto",
-    "launch.collective_timeout": None,
-    "optimizers": {},
-    "callbacks": {},
-    "train_step": None,
-    "test_at_end": False,
-    "dataset.extra_val": {},
-    "param_groups.layer_decay": None,
-    "param_groups.layers": None,
-    **dict.fromkeys(("sampler.encoding", "sampler.header", "sampler.delimiter")),
-    "accept": [],
-    "dataset.default_val_fraction": None,
-    "dataset.split_by": "name",
-    "augment.interpolation": "bilinear",
-    "augment.base.interpolation": "bilinear",
-    "augment.*val_mode": "center",
-    "model.classes": None,
-    **{f"dataset.{under}{key}": None for key in _READER_KEYS for under in ("", "*.")},
-}
+NEUTRAL: dict[str, Any] = {key.name: key.before for key in KEYS if key.before is not ALWAYS}
+FREE_AT_RESUME = tuple(key.name for key in KEYS if key.resume == "free")
+NOTED_AT_RESUME = tuple(key.name for key in KEYS if key.resume == "noted")
+NOT_IN_A_DIGEST = tuple(key.name for key in KEYS if key.sweep == "unhashed")
+NOT_IN_A_JOB = tuple(key.name for key in KEYS if key.sweep != "counts")
 
-# These say how a run is carried out, and not what it is. A resume may change them freely.
-FREE_AT_RESUME = (
-    *("launch", "loader", "logger", "checkpoint", "compile", "search", "val_batch_size"),
-    *("find_unused_parameters", "dataset.download", "parent.run", "resolvers"),
-    *("cudnn_benchmark", "channels_last", "compile_mode", "optimizer.fused"),
-    *("parallel.kind", "parallel.blocks", "parallel.min_block_size", "parallel.shard_ranks"),
-    *("parallel.activation_checkpointing", "dataset.cache_gb"),
-    *("accept", "test_at_end", "callbacks.samples", "callbacks.profiler", "callbacks.memory"),
-    *("schedule.log_every", "schedule.checkpoint_every", "schedule.validate_every"),
-)
-# These leave the records as they are. A resume may change them, and says so.
-NOTED_AT_RESUME = (
-    *("schedule.length", "dataset.root", "micro_batch_size", "best.patience"),
-    *("dataset.extra_val", "parallel.half_weights", "parallel.meta_init"),
-    # An older run may need these to confirm its reading. The check of the data refuses another.
-    *("dataset.top_level_classes", "dataset.label_type", "dataset.label_member"),
-    *("dataset.encoding", "dataset.delimiter", "dataset.quoting", "dataset.split_column"),
-    "sampler.encoding",
-)
 # A change to one of these gives a finished run more to do.
 EXTENDS_A_RUN = ("schedule.length", "best.patience")
 
@@ -104,18 +25,6 @@ EXTENDS_A_RUN = ("schedule.length", "best.patience")
 DEFINES_THE_OPTIMIZER = ("optimizer._target_", "optimizers", "param_groups", "task._target_")
 DEFINES_THE_STREAM = ("dataset", "sampler", "seed")
 
-# A sweep's job is the same job under other values of these, unless the sweep varies them.
-NOT_IN_A_DIGEST = (
-    *("hydra", "logger", "search", "resolvers", "accept"),
-    *("launch.slots", "launch.max_restarts", "launch.time_limit", "launch.stall_limit"),
-    *("launch.max_gpus", "launch.collective_timeout", "cudnn_benchmark", "channels_last"),
-    *("checkpoint.remote", "checkpoint.remote_code", "checkpoint.background", "dataset.cache_gb"),
-)
-# And of these. They are in the digest of format 1, so such a job is found by its saved config.
-NOT_IN_A_JOB = (
-    *NOT_IN_A_DIGEST,
-    *("loader.workers", "loader.prefetch", "checkpoint.keep", "dataset.download"),
-)
 # A search is the same search under other values of these.
 NOT_IN_A_SEARCH = ("hydra", "logger", "search", "launch", "accept")
 # Raise it when `migrate.py` starts to change what a saved config says. An earlier job's folder is

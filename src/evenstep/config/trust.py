@@ -19,12 +19,12 @@ from typing import Any
 
 import torch
 
+from evenstep.cache import cache_path
 from evenstep.config.groups import config_files
 from evenstep.config.instantiate import target_of
 from evenstep.config.trees import Config, flatten
 from evenstep.errors import UserError
 from evenstep.samplers import Sampler
-from evenstep.sources.index import cache_path
 from evenstep.tracking.run_folder import RunFolder
 
 FORMAT = 1

@@ -4,21 +4,20 @@ The file is the RGB pixels of all records, then a row of five little-endian int6
 height, width, and the original's height and width), then a SHA-256 of the sources' stamps.
 """
 
-import fcntl
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 from PIL import Image
 from tqdm import tqdm
 
+from evenstep.cache import cache_path
 from evenstep.errors import UserError
 from evenstep.loaders.feed import usable_cores
 from evenstep.sources.decoding import decode
 from evenstep.sources.image_files import ImageFiles
-from evenstep.sources.index import cache_path, stamps
+from evenstep.sources.index import stamps
 from evenstep.storage import replacing
 
 FORMAT = 1
@@ -33,11 +32,9 @@ class DecodedCache:
         self.stamp = hashlib.sha256(stamps(dataset.files()).tobytes()).digest()
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with Path(f"{self.path}.lock").open("a") as lock:
-                with suppress(OSError):  # if locks are unsupported, each process builds it
-                    fcntl.flock(lock, fcntl.LOCK_EX)
-                    for partial in self.path.parent.glob(f".{self.path.name}.*.partial"):
-                        partial.unlink()
+            with FileLock(f"{self.path}.lock"):
+                for partial in self.path.parent.glob(f".{self.path.name}.*.partial"):
+                    partial.unlink()
                 if not self._open():
                     self._build()
                     self._open()

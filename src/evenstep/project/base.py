@@ -10,8 +10,6 @@ from evenstep.storage import require_format
 
 FORMAT = 1
 NAME = ".evenstep-base.json.xz"
-# Projects of 0.1.0 hold no base, so theirs ships here, for a package of this name.
-_FIRST, _FIRST_PACKAGE = Path(__file__).with_name("base-0.1.0.json.xz"), "first_release_lab"
 
 Files = dict[str, bytes]  # by path in the project
 
@@ -24,16 +22,10 @@ def packed(files: Files) -> bytes:
     return lzma.compress(json.dumps(content, sort_keys=True).encode(), preset=2)
 
 
-def read_base(project: Path, version: str, package: str) -> Files:
+def unpacked(content: bytes, path: Path) -> Files:
     """A binary file's content is its hash: see `with_binaries`."""
-    is_first = version == "0.1.0"
-    path = _FIRST if is_first else project / NAME
     try:
-        text = lzma.decompress(path.read_bytes()).decode()
-        if is_first:
-            text = text.replace(_FIRST_PACKAGE, package)
-            text = text.replace(_FIRST_PACKAGE.replace("_", "-"), package.replace("_", "-"))
-        found = json.loads(text)
+        found = json.loads(lzma.decompress(content))
     except (OSError, ValueError, lzma.LZMAError) as error:
         raise UserError(
             f"{path} is missing or damaged, and says what the project started from.\n"

@@ -1,28 +1,27 @@
-"""Makes a copy of this project, with the lab package under the user's name."""
+"""Makes a project: the template, with the lab under the user's name, and a pin of the engine."""
 
 import keyword
 import re
 import sys
 import unicodedata
-from collections.abc import Iterator
 from pathlib import Path
 
 import evenstep
-from evenstep.config.groups import conf_folder
+from evenstep.config.groups import shipped_conf_folder, template_root
 from evenstep.errors import UserError
 from evenstep.project import base
+from evenstep.project.files import ENGINE, LAB, git, read_files, write_file
+from evenstep.project.pin import pin_of_this_engine
 
-# pyproject.toml puts the same paths into the wheel, under evenstep/template.
-CARRIED = (
-    *("Makefile", "pyproject.toml", "LICENSE", ".gitignore", ".pre-commit-config.yaml", ".github"),
-    "CHANGELOG.md",
-    *("docs", "examples", "scripts", "tests/conftest.py", "tests/support", "tests/lab"),
+_CARRIED = (
+    *("Makefile", "LICENSE", ".gitignore", ".pre-commit-config.yaml", ".github"),
+    *("scripts/torchrun.sh", "scripts/slurm.sh", "tests/conftest.py", "tests/lab"),
+    *(f"tests/support/{name}.py" for name in ("__init__", "files", "runs", "texts")),
 )
-_ENGINE = Path(evenstep.__file__).resolve().parent
 _TEXT = (".py", ".yaml", ".toml", ".md", ".sh")
 _IMPORTED = {"evenstep", "hydra", "numba", "numpy", "omegaconf", "pytest", "timm", "torch", "tqdm"}
 _IMPORTED |= {"torchvision", "wandb", "yaml", "optuna", "datasets", "lightning", "support"}
-_IMPORTED |= {"bs4"}
+_IMPORTED |= {LAB, "evenstep_conf"}
 _IMPORTED |= {"conf", "data", "docs", "examples", "runs", "scripts", "src", "sweeps", "tests"}
 
 
@@ -37,12 +36,18 @@ def create_project(path: Path, package: str | None) -> str:
             f"--package {package} is taken, or is not a valid name for a Python package.\n"
             "Use lower-case letters, digits and underscores, such as my_lab."
         )
+    git(Path.cwd(), "--version")  # before anything is written
     try:
         files = project_files(package)
         for name, content in (files | {base.NAME: base.packed(files)}).items():
             write_file(folder / name, content)
     except OSError as error:
         raise UserError(f"{error.filename} cannot be written: {error.strerror}.") from error
+    git(folder, "init")
+    git(folder, "add", "--all", "--force")
+    has_author = git(folder, "var", "GIT_COMMITTER_IDENT", check=False)
+    author = () if has_author else ("-c", "user.name=evenstep", "-c", "user.email=")
+    git(folder, *author, "commit", "--message", f"Start from evenstep {evenstep.__version__}")
     return package
 
 
@@ -60,65 +65,29 @@ def _package_after(folder: str) -> str:
     return next(each for each in (name, f"{name}_lab", f"lab_{name}", "my_lab") if _is_usable(each))
 
 
-def write_file(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content)
-    if path.suffix == ".sh":
-        path.chmod(0o755)
-
-
-def template_root() -> Path:
-    is_installed = conf_folder().parent == _ENGINE
-    return _ENGINE / "template" if is_installed else conf_folder().parent
-
-
-def lab_package(root: Path) -> str:
-    pyproject = (root / "pyproject.toml").read_text(encoding="utf-8")
-    if not (found := re.search(r'packages *= *\[\s*"src/evenstep",\s*"src/(\w+)"', pyproject)):
-        raise UserError(
-            f"{root / 'pyproject.toml'} does not name the project's package.\n"
-            'Its list of packages must start with "src/evenstep", "src/YOUR_PACKAGE".'
-        )
-    return found[1]
-
-
 def project_files(package: str) -> base.Files:
-    engine, root, files = _ENGINE, template_root(), {}
-    lab = lab_package(root)
-    sources = {name: root / name for name in CARRIED}
-    sources |= {
-        "conf": conf_folder(),
-        "src/evenstep": engine,
-        f"src/{package}": engine.parent / lab,
-    }
+    sources = {name: template_root() / name for name in _CARRIED}
+    sources |= {"conf": shipped_conf_folder(), f"src/{package}": ENGINE.parent / LAB}
     sources["README.md"] = Path(__file__).with_name("new_readme.md")
-    for name, source in sources.items():
-        for path in _walk(source, skipping=[engine / "conf", engine / "template"]):
-            target, content = Path(name) / path.relative_to(source), path.read_bytes()
-            if target.parts[:2] == ("conf", "local") and target.suffix != ".md":
-                continue  # this machine's own
-            if name != "src/evenstep" and path.suffix in _TEXT:
-                text = re.sub(rf"\b{lab}\b|<package>", package, content.decode())
-                content = (
-                    _own_pyproject(text, package) if name == "pyproject.toml" else text
-                ).encode()
-            files[str(target)] = content
-    return files
+    files, pin = read_files(sources), pin_of_this_engine()
+    for name, content in files.items():
+        if name.endswith(_TEXT):
+            files[name] = re.sub(rf"\b{LAB}\b|<package>", package, content.decode()).encode()
+    return files | pin.files | {"pyproject.toml": _pyproject(package, pin.url).encode()}
 
 
-def _walk(source: Path, skipping: list[Path]) -> Iterator[Path]:
-    if source.is_file():
-        yield source
-        return
-    for path in sorted(source.iterdir()):
-        if path.name != "__pycache__" and path not in skipping:
-            yield from _walk(path, skipping)
-
-
-def _own_pyproject(text: str, package: str) -> str:
-    old, name = re.findall(r'(?m)^name = "(.+)"', text)[0], package.replace("_", "-")
-    text = text.replace(f'name = "{old}"', f'name = "{name}"', 1).replace(f'"{old}[', f'"{name}[')
-    text = re.sub(r"(?m)^description = .*", 'description = "Experiments on evenstep."', text)
-    text = re.sub(r"(?m)^version = .*", 'version = "0.1.0"', text)  # the project's own
-    text = text.partition("\n[tool.evenstep]")[0]
-    return f'{text}\n[tool.evenstep]\nstamped_from = "{evenstep.__version__}"\n'
+def _pyproject(package: str, url: str) -> str:
+    """With each of the engine's extras, and its settings for the tests and the linters."""
+    engines = (template_root() / "pyproject.toml").read_text(encoding="utf-8")
+    extras = engines.partition("[project.optional-dependencies]")[2].partition("\n[")[0]
+    names = re.findall(r"(?m)^(\w+) = ", extras)
+    values = {
+        "<name>": package.replace("_", "-"),
+        "<package>": package,
+        "<engine>": url,
+        "<extras>": "\n".join(f'{name} = ["evenstep[{name}] @ {url}"]' for name in names),
+        "<tools>": engines[engines.index("[tool.pytest") :].replace(LAB, package).strip(),
+        "<version>": evenstep.__version__,
+    }
+    template = Path(__file__).with_name("new_pyproject.txt").read_text(encoding="utf-8")
+    return re.sub(r"<\w+>", lambda found: values[found[0]], template)

@@ -15,6 +15,7 @@ import torch
 from torch.utils.data import ConcatDataset, TensorDataset
 
 from evenstep.sources.arrays import ArrayDataset
+from evenstep.sources.dataset import about
 from evenstep.sources.decoding import Unreadable
 from evenstep.sources.digest import digest
 from evenstep.sources.image_files import ImageFiles
@@ -61,16 +62,16 @@ def can_look_into(dataset: Any) -> bool:
     """Whether `contents_of` says all that a record depends on."""
     getter = getattr(type(dataset), "__getitem__", None)
     is_plain = any(getter is kind.__getitem__ for kind in (ArrayDataset, TensorDataset, ImageFiles))
-    return is_plain or isinstance(getattr(dataset, "content_id", None), str)
+    return is_plain or isinstance(about(dataset).content_id, str)
 
 
 def contents_of(dataset: Any) -> Contents:
     """Empty for a dataset that evenstep cannot look into, unless it has a `content_id`."""
     dataset = unwrapped(dataset)[0]
     found = {}
-    if isinstance(own := getattr(dataset, "content_id", None), str):
+    if isinstance(own := about(dataset).content_id, str):
         found["content_id"] = own
-    if (keys := getattr(dataset, "content_keys", None)) is not None:
+    if (keys := about(dataset).content_keys) is not None:
         found["inputs"] = digest(keys)
     if found:
         return found

@@ -17,6 +17,7 @@ from torch.utils.data import ConcatDataset, Subset
 from evenstep.errors import UserError, require_at_least
 from evenstep.refusals import refuse
 from evenstep.rng import Ints, Keys, derive, root_key, uniform
+from evenstep.sources.dataset import about
 from evenstep.sources.fingerprint import labels_digest
 from evenstep.sources.kinds import is_iterable
 from evenstep.sources.labels import classes_of, targets_of
@@ -230,7 +231,7 @@ def _by_index(dataset: Any, holdout: Holdout) -> np.ndarray:
 
 
 def _is_running_text(dataset: Any) -> bool:
-    return isinstance(dataset, TokenRows) or bool(getattr(dataset, "overlapping_records", 0))
+    return isinstance(dataset, TokenRows) or bool(about(dataset).overlapping_records)
 
 
 def _is_one_stretch(rows: TokenRows) -> bool:
@@ -240,7 +241,7 @@ def _is_one_stretch(rows: TokenRows) -> bool:
 
 def _in_one_stretch(dataset: Any, holdout: Holdout) -> Carved:
     """Counted from the end. Records that overlap the stretch are on neither side."""
-    count, gap = len(dataset), getattr(dataset, "overlapping_records", 0)
+    count, gap = len(dataset), about(dataset).overlapping_records
     from_end = _stretch(np.ones(count, np.int64), holdout)
     start, stop = count - from_end.stop, count - from_end.start
     kept = np.r_[0 : max(start - gap, 0), stop + gap : count]

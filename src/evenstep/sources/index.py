@@ -1,6 +1,5 @@
 """Indexes of files, as compact arrays that are cached until the files change."""
 
-import hashlib
 import itertools
 import os
 import posixpath
@@ -10,10 +9,10 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 
+from evenstep.cache import cache_path
 from evenstep.refusals import accepted
 from evenstep.storage import replacing
 from evenstep.stores.url import Url, is_url
@@ -50,15 +49,6 @@ def pack(texts: Iterable[str]) -> np.ndarray:
     for text in texts:
         packed += os.fsencode(text) + b"\0"
     return np.frombuffer(packed, np.uint8)
-
-
-def cache_path(kind: str, identity: str) -> Path:
-    try:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "evenstep"
-    except RuntimeError:  # a user without a home, to whom containers give /
-        home = Path("/.cache/evenstep")
-    digest = hashlib.sha256(os.fsencode(identity)).hexdigest()[:24]
-    return Path(os.environ.get("EVENSTEP_CACHE") or home) / f"{kind}-{digest}"
 
 
 def stamps(paths: Iterable[str]) -> np.ndarray:

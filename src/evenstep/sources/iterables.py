@@ -7,6 +7,7 @@ A block is one chunk from each unfinished group, and serves as the shuffle buffe
 
 import copy
 import itertools
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,8 +15,10 @@ from typing import Any
 import numpy as np
 
 from evenstep.attributes import find_inside
+from evenstep.errors import UserError
 from evenstep.rng import derive, derive_one, root_key, seed_globals
 from evenstep.samplers.permutation import permute
+from evenstep.sources.dataset import about
 
 MOST_GROUPS = 8
 _UNSHUFFLED_BLOCK = 256
@@ -99,7 +102,7 @@ class ShardGroups:
 
 def _offers_shards(dataset: Any) -> bool:
     """Whether it has the sharding interface of Hugging Face's streaming datasets."""
-    return isinstance(getattr(dataset, "num_shards", None), int) and hasattr(dataset, "shard")
+    return isinstance(about(dataset).num_shards, int) and hasattr(dataset, "shard")
 
 
 def _takes_and_skips(dataset: Any) -> list[object]:
@@ -117,4 +120,13 @@ def _is_shuffle(value: object) -> bool:
 
 
 def _is_part(value: object, *kinds: str) -> bool:
-    return type(value).__module__.startswith("datasets.") and type(value).__name__.startswith(kinds)
+    if not type(value).__module__.startswith("datasets."):
+        return False
+    known = dir(sys.modules["datasets.iterable_dataset"])
+    for kind in kinds:  # or a stream of a later release would pass for one without that part
+        if not any(name.startswith(kind) for name in known):
+            raise UserError(
+                f"evenstep cannot read streams of datasets {sys.modules['datasets'].__version__}, "
+                f"which has no {kind}.\nInstall an earlier one, or set dataset.streaming=false."
+            )
+    return type(value).__name__.startswith(kinds)

@@ -7,6 +7,7 @@ from torch.utils.data import IterableDataset, Subset
 
 from evenstep.errors import UserError
 from evenstep.rng import Ints
+from evenstep.sources.dataset import about
 
 
 def is_iterable(dataset: Any) -> bool:
@@ -47,4 +48,4 @@ def checked(split: str, dataset: Any) -> Any:
 
 
 def notes_of(dataset: Any) -> list[str]:
-    return list(dataset.plan_notes) if hasattr(dataset, "plan_notes") else []
+    return list(about(dataset).plan_notes)

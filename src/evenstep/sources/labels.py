@@ -6,11 +6,12 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from evenstep.errors import UserError
+from evenstep.sources.dataset import about
 
 
 def targets_of(dataset: Any) -> np.ndarray | None:
     """One class label for each record, or None if the dataset does not list them."""
-    targets = getattr(dataset, "targets", None)
+    targets = about(dataset).targets
     if targets is None:
         return _inherited_targets(dataset)
     if hasattr(dataset, "__len__") and len(targets) != len(dataset):
@@ -23,7 +24,7 @@ def targets_of(dataset: Any) -> np.ndarray | None:
 
 def target_width(dataset: Any) -> int | None:
     """How many numbers each record's target has, or None if the targets are classes or unknown."""
-    if (targets := getattr(dataset, "targets", None)) is None:
+    if (targets := about(dataset).targets) is None:
         if isinstance(dataset, Subset):
             return target_width(dataset.dataset)
         if isinstance(dataset, ConcatDataset):
@@ -46,7 +47,7 @@ def target_width(dataset: Any) -> int | None:
 
 
 def classes_of(dataset: Any) -> list[str] | None:
-    if (classes := getattr(dataset, "classes", None)) is not None:
+    if (classes := about(dataset).classes) is not None:
         return [str(name) for name in classes]
     if isinstance(dataset, ConcatDataset):
         return next(filter(None, map(classes_of, dataset.datasets)), None)

@@ -7,6 +7,7 @@ import numpy as np
 from torch.utils.data import ConcatDataset
 
 from evenstep.errors import UserError
+from evenstep.sources.dataset import about
 from evenstep.sources.kinds import checked, is_iterable, notes_of, unwrapped
 from evenstep.sources.labels import classes_of
 
@@ -68,7 +69,7 @@ def name_of(dataset: Any, record: int) -> str | None:
 def tokens_per_record(dataset: Any) -> int | None:
     """The dataset's attribute of that name, or its parts' if they agree."""
     dataset = unwrapped(dataset)[0]
-    if isinstance(own := getattr(dataset, "tokens_per_record", None), int | np.integer):
+    if isinstance(own := about(dataset).tokens_per_record, int | np.integer):
         return int(own) or None
     found = (
         set(map(tokens_per_record, dataset.datasets)) if isinstance(dataset, ConcatDataset) else ()
@@ -79,7 +80,7 @@ def tokens_per_record(dataset: Any) -> int | None:
 def lengths_of(dataset: Any) -> np.ndarray | None:
     """Each record's length, from the dataset's `lengths`."""
     whole, subset = unwrapped(dataset)
-    if (lengths := getattr(whole, "lengths", None)) is None and isinstance(whole, ConcatDataset):
+    if (lengths := about(whole).lengths) is None and isinstance(whole, ConcatDataset):
         parts = [each for part in whole.datasets if (each := lengths_of(part)) is not None]
         lengths = np.concatenate(parts) if len(parts) == len(whole.datasets) else None
     if lengths is None:

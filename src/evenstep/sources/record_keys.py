@@ -15,6 +15,7 @@ from torch.utils.data import ConcatDataset
 from evenstep.errors import UserError
 from evenstep.rng import Ints, Keys, derive
 from evenstep.sources.arrays import ArrayDataset
+from evenstep.sources.dataset import about
 from evenstep.sources.decoding import Unreadable
 from evenstep.sources.image_files import ImageFiles
 from evenstep.sources.index import Index, cached
@@ -66,7 +67,7 @@ def group_of_cell(cell: object, place: str) -> int:
 def groups_of(dataset: Any) -> Keys | None:
     """From the dataset's `groups`. A part that has none has a group for each record."""
     whole, subset = unwrapped(dataset)
-    if (groups := getattr(whole, "groups", None)) is not None:
+    if (groups := about(whole).groups) is not None:
         keys = _group_keys(groups, whole)
     elif isinstance(whole, ConcatDataset):
         parts = list(map(groups_of, whole.datasets))
@@ -110,7 +111,7 @@ def _keys(dataset: Any, salt: int, of_files: dict[ImageFiles, RecordKeys]) -> Re
         keys = of_files[whole]
     elif _getter(whole) is ArrayDataset.__getitem__:
         keys = RecordKeys.of_contents(_of_array(whole.x))
-    elif (own := getattr(whole, "content_keys", None)) is not None:
+    elif (own := about(whole).content_keys) is not None:
         keys = RecordKeys.of_contents(own)
     else:
         indices = derive(salt, range(len(whole)))

@@ -8,8 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
+from evenstep.cache import cache_path
 from evenstep.errors import UserError
-from evenstep.sources.index import cache_path
 from evenstep.stores.url import Url
 
 FORMAT = 1

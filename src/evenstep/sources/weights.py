@@ -11,6 +11,7 @@ from evenstep.errors import UserError, nearest
 from evenstep.refusals import refuse
 from evenstep.samplers.weighted import Weighted
 from evenstep.sources.advice import listed
+from evenstep.sources.dataset import about
 from evenstep.sources.decoding import SUFFIXES
 from evenstep.sources.formats.manifest_columns import LABEL_HEADINGS, PATH_HEADINGS
 from evenstep.sources.formats.npy import load_array
@@ -65,7 +66,7 @@ def _per_record(dataset: Any, given: Any) -> np.ndarray:
     whole, subset = unwrapped(dataset)
     if isinstance(given, Mapping):
         return _by_path(dataset, given)
-    if given is None and (given := getattr(whole, "weights", None)) is None:
+    if given is None and (given := about(whole).weights) is None:
         return np.ones(len(dataset))
     weights = np.asarray(given, dtype=np.float64)
     if subset is not None and weights.shape == (len(whole),):

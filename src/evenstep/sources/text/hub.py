@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from evenstep.cache import cache_path
 from evenstep.errors import UserError, missing_extra, nearest
 from evenstep.sources.advice import listed
 from evenstep.sources.formats.tables import simplified
 from evenstep.sources.hub_commits import hub_commit
-from evenstep.sources.index import Index, Texts, cache_path, cached, pack, stamps
+from evenstep.sources.index import Index, Texts, cached, pack, stamps
 from evenstep.sources.split_names import SPLIT_NAMES, UnreadColumns, split_of_cell
 from evenstep.sources.text.local_files import KINDS, local_files
 from evenstep.sources.text.text_tables import (

@@ -7,7 +7,6 @@ groups, and `cache.json`, written last, the format.
 A copy of the folder can be a dataset's root, on a disk or in an object store.
 """
 
-import fcntl
 import hashlib
 import io
 from collections.abc import Callable, Iterable
@@ -16,10 +15,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 from tqdm import tqdm
 
+from evenstep.cache import cache_path
 from evenstep.errors import UserError
-from evenstep.sources.index import cache_path
 from evenstep.sources.remote import Piece, RemoteReader
 from evenstep.sources.text.token_writer import Document, TokenWriter
 from evenstep.sources.text.tokenizer import identity_of
@@ -75,8 +75,7 @@ def token_cache(
     if not (folder / "cache.json").exists():
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            with (folder / ".lock").open("w") as lock:
-                fcntl.lockf(lock, fcntl.LOCK_EX)  # a sweep's other jobs wait here
+            with FileLock(folder / ".lock"):  # a sweep's other jobs wait here
                 if not (folder / "cache.json").exists():
                     _build(folder, tokenizer, *documents())
         except OSError as error:
