@@ -7,7 +7,7 @@ built, and from then on is struck from what the process prints.
 import os
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TextIO, cast
 
 from evenstep.errors import UserError
 
@@ -19,7 +19,8 @@ _OF_A_VOCABULARY = re.compile(
     r"|special|image|video|audio|placeholder|prefix|suffix|per|next|first|last)_token$"
 )
 _BRACKETED = re.compile(r"<.*>|\[.*\]")
-_IN_A_URL = re.compile(r"://[^/\s:@]*:([^/\s]+)@")
+_IN_A_URL = re.compile(r"://[^/\s:@]*:(?!\d+/)(\S+)@")  # which is not a port and a path
+_IN_A_DSN = re.compile(r"(?i)(?:^|[\s;])(?:password|pwd) ?= ?('[^']+'|[^\s;]+)")
 _IN_A_QUERY = re.compile(r"[?&]([\w-]+)=([^&#\s]+)")
 _SHORTEST = 4  # striking out less would garble the text, and hide nothing
 _revealed: set[str] = set()
@@ -37,7 +38,7 @@ def is_secret_variable(name: str) -> bool:
 
 
 def secrets_in(key: str, value: Any) -> list[str]:
-    """The whole value if its key names a secret, and else the passwords of URLs in it."""
+    """The whole value if its key names a secret, and else the passwords of addresses in it."""
     if not isinstance(value, str):
         return [str(value)] if type(value) is int and key.lower().endswith("password") else []
     if value and names_a_secret(key) and not _BRACKETED.fullmatch(value):
@@ -46,7 +47,7 @@ def secrets_in(key: str, value: Any) -> list[str]:
     signed = [
         v for k, v in queried if names_a_secret(k) or k.lower().endswith(("sig", "signature"))
     ]
-    return _IN_A_URL.findall(value) + signed
+    return _IN_A_URL.findall(value) + _IN_A_DSN.findall(value) + signed
 
 
 def written_secrets(tree: Any, key: str = "") -> Iterator[tuple[str, str]]:
@@ -90,3 +91,19 @@ def scrubbed(text: str) -> str:
         if len(secret) >= _SHORTEST:
             text = text.replace(secret, "***")
     return text
+
+
+def scrubbing(stream: TextIO | None) -> TextIO | None:
+    return None if stream is None else cast(TextIO, _Scrubbing(stream))
+
+
+class _Scrubbing:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(scrubbed(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)

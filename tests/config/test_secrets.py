@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from evenstep.secret_values import names_a_secret
+from evenstep.secret_values import names_a_secret, secrets_in
 from support.runs import contents, read_json, summary
 from toys.own import Blobs, node, own
 
@@ -72,6 +72,17 @@ def test_a_url_with_a_password_in_any_variable_stays_out_of_an_error_too(cli, mo
     printed = cli("train", *private(database="${oc.env:WHERE}"), RUN, status=1)
     assert "sql://me:***@db.invalid" in summary("run")["error"]
     assert not files_with("madeUp") and "madeUp" not in printed.err
+
+
+@pytest.mark.parametrize("address", ["sql://me:made/Up+@db/a", "host=db password=made/Up+ user=me"])
+def test_no_command_prints_the_password_of_an_address(cli, monkeypatch, address):
+    monkeypatch.setenv("WHERE", address)
+    cli("train", *private(database="${oc.env:WHERE}"), RUN)
+    for command in (["plan"], ["eval"], ["check"], ["export", "--out=out"]):
+        printed = "".join(cli(command[0], "run", *command[1:]))
+        assert address.replace("made/Up+", "***") in printed and "made/Up" not in printed
+    assert not files_with("made/Up")
+    assert not secrets_in("url", "https://host:8080/models/bert@main")
 
 
 def test_a_missing_variable_is_named_and_a_null_default_holds(cli, refused):

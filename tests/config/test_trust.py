@@ -62,6 +62,7 @@ def test_every_command_refuses_other_code_by_name(refused, received, command):
         ({"model": node("torch.load", f="marker")}, {}),
         ({"model": node("run.code.theirs.Net")}, {}),
         ({"model": node("theirs.Net")}, {"workdir": "run/code"}),
+        ({"model": node("theirs.Net")}, {"workdir": "colleague"}),
         ({"resolvers": {"make": "os.makedirs"}}, {}),
         ({"model": "${data:more}"}, {"facts": {"more": MAKES_A_FOLDER}}),
         ({"model": node("toys.own.mlp", url="https://a.invalid/${oc.env:HOME}")}, {}),
@@ -69,9 +70,10 @@ def test_every_command_refuses_other_code_by_name(refused, received, command):
     ],
 )
 def test_no_other_way_to_name_code_passes(refused, received, keys, metadata):
-    put("run/code/theirs.py", "import os, torch\nos.mkdir('marker')\nNet = torch.nn.Identity")
+    for folder in ("run/code", "colleague"):
+        put(f"{folder}/theirs.py", "import os, torch\nos.mkdir('marker')\nNet = torch.nn.Identity")
     received(metadata, **keys)
-    assert ("no module" if "workdir" in metadata else "--trust") in refused("eval", "run")
+    assert "--trust" in refused("eval", "run")
 
 
 def test_a_link_or_hydras_node_brings_in_no_code(cli, received):
@@ -82,8 +84,8 @@ def test_a_link_or_hydras_node_brings_in_no_code(cli, received):
 
 
 def test_trust_is_asked_once_and_again_after_an_edit(cli, refused, received):
-    received(callbacks={"other": node("argparse.Namespace")})
-    with pytest.raises(evenstep.errors.UserError, match=r"argparse\.Namespace"):
+    received(resolvers={"mul": "operator.mul"})
+    with pytest.raises(evenstep.errors.UserError, match=r"operator\.mul"):
         evenstep.load("run")
     cli("eval", "run", "--trust")
     shutil.move("run", "moved")

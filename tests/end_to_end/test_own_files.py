@@ -13,6 +13,7 @@ import pytest
 from support.files import put
 from support.runs import ROOT, contents, read_json, summary
 from toys.own import Stoppable, node, own
+from toys.running import TOY
 
 RUN = "hydra.run.dir=run"
 
@@ -68,6 +69,16 @@ def test_an_export_replaces_an_earlier_one_whole_and_nothing_else(cli, refused):
     assert contents("out") == before
     cli("export", "run", "--out=out")
     assert not Path("out/model.onnx").exists() and Path("out/notes.txt").exists()
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.jsonl"])
+def test_predictions_replace_only_predictions(cli, refused, name):
+    cli("train", *TOY, "schedule.length=1batch", RUN)
+    for _ in range(2):
+        cli("eval", "run", f"--predictions={name}")
+    put(name, mine := '{"path": 1}\n')
+    assert "would be replaced" in refused("eval", "run", f"--predictions={name}")
+    assert Path(name).read_text() == mine
 
 
 class BlocksAWrite(Stoppable):

@@ -197,7 +197,7 @@ def test_a_kill_while_a_trial_is_pruned_does_not_change_its_fate(cli, has_saved)
     optuna = pytest.importorskip("optuna")
     search = ("train", "-m", *TOY, "search=optuna", "search.trials=4", "hydra.sweep.dir=sweep")
     search += "search.pruner=successive_halving", "optimizer.lr=tag(log,interval(1e-5,0.1))"
-    cli(*search, "schedule.validate_every=2batches")
+    cli(*search, "schedule.validate_every=2batches", "best.metric=val/loss")
     journal = Path("sweep/study.log").read_text().splitlines(keepends=True)
     verdict = next(n for n, line in enumerate(journal) if "pruned_at" in line)
     Path("sweep/study.log").write_text("".join(journal[: verdict + 1]))
@@ -210,7 +210,7 @@ def test_a_kill_while_a_trial_is_pruned_does_not_change_its_fate(cli, has_saved)
     (job / "summary.json").write_text(json.dumps(before | left))
     if not has_saved:
         shutil.rmtree(job / "checkpoints")
-    cli(*search, "schedule.validate_every=2batches")
+    cli(*search, "schedule.validate_every=2batches", "best.metric=val/loss")
     assert (summary(job)["status"], summary(job)["step"]) == ("pruned", before["step"])
 
 

@@ -12,6 +12,7 @@ from evenstep.commands.command import CHECKPOINT, RUN, Command, switch
 def evaluate(options: argparse.Namespace, arguments: list[str]) -> int:
     from evenstep.config.request import read_request
     from evenstep.config.saved import SavedRun
+    from evenstep.distributed.ranks import Crashed, Ranks
     from evenstep.experiment.tools.evaluate import score_checkpoint
     from evenstep.experiment.trained import Trained
     from evenstep.tracking.console import scores_text
@@ -24,7 +25,10 @@ def evaluate(options: argparse.Namespace, arguments: list[str]) -> int:
     predictions = Path(options.predictions).absolute() if options.predictions else None
     for job in saved.same_run(request):
         with redirect_stdout(sys.stderr):  # a dataset may print
-            scores = score_checkpoint(saved, job, trained, options.split, predictions)
+            try:
+                scores = score_checkpoint(saved, job, trained, options.split, predictions)
+            except Crashed as error:
+                error.raise_on_its_rank(Ranks())
         if options.json:
             print(json.dumps({"checkpoint": path.name, "step": step, **finite(scores)}))
             continue

@@ -16,12 +16,12 @@ Overrides are Hydra's: group=choice, key=value, +new.key=value.
 
 def overview(arguments: list[str]) -> str:
     lines = ["evenstep: the same config is the same experiment.", ""]
-    lines += [f"  {f'{name} {c.usage}':<33}{c.summary}" for name, c in COMMANDS.items()]
+    lines += [f"  {f'{name} {c.usage}':<32} {c.summary}" for name, c in COMMANDS.items()]
     lines += [f"  {'completion bash|zsh':<33}Print the line that sets up Tab completion.", ""]
     lines += [OVERRIDES, ""]
     for group, choices in sorted(groups(config_folders(arguments)).items()):
         if group != "local":
-            lines += [f"{group}=", *(f"  {n:<20}{description(p)}" for n, p in choices.items())]
+            lines += [f"{group}=", *(f"  {n:<19} {description(p)}" for n, p in choices.items())]
     return "\n".join(lines)
 
 

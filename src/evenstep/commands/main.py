@@ -5,12 +5,14 @@ import io
 import os
 import signal
 import sys
+from contextlib import redirect_stderr, redirect_stdout
 
 from evenstep.commands.catalog import COMMANDS
 from evenstep.commands.completion import complete, completion_script
 from evenstep.commands.help import OVERRIDES, overview
 from evenstep.errors import UserError, nearest
 from evenstep.launch.failures import report
+from evenstep.secret_values import scrubbing
 
 
 def run() -> None:
@@ -22,12 +24,17 @@ def run() -> None:
     for stream in (sys.stdout, sys.stderr):  # a file's name may not be in the terminal's encoding
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    sys.exit(main(sys.argv[1:]))
+    try:
+        sys.exit(main(sys.argv[1:]))
+    except Exception as error:  # Python's own traceback would show any secret in it
+        report(error)
+        sys.exit(1)
 
 
 def main(arguments: list[str]) -> int:
     try:
-        return _dispatch(arguments)
+        with redirect_stdout(scrubbing(sys.stdout)), redirect_stderr(scrubbing(sys.stderr)):
+            return _dispatch(arguments)
     except UserError as error:
         report(error)
         return 1

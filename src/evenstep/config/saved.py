@@ -56,7 +56,10 @@ class SavedRun:
         if request.trusts:
             note_as_own(self.folder)
         elif not is_own(self.folder):
-            config, metadata = vetted(self.folder, self.config, self.metadata, request.folders)
+            name = self.url or str(self.folder)
+            config, metadata = vetted(
+                self.folder, name, self.config, self.metadata, request.folders
+            )
             return replace(self, config=config, metadata=metadata)._as_base_of(request)
         return self._as_base_of(request)
 

@@ -8,12 +8,14 @@ import hashlib
 import importlib.util
 import json
 import os
+import pkgutil
 import re
 import site
 import sys
 import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -61,11 +63,10 @@ def _note_of(folder: RunFolder) -> Path:
 
 
 def vetted(
-    folder: RunFolder, config: Config, metadata: dict[str, Any], conf_folders: list[Path]
+    folder: RunFolder, name: str, config: Config, metadata: dict[str, Any], conf_folders: list[Path]
 ) -> tuple[Config, dict[str, Any]]:
     """Another's config and `run.json`, without what could bring in code that was not checked."""
-    top, workdir = folder.path.resolve(), Path(metadata["workdir"])
-    workdir = Path.cwd() if workdir.resolve().is_relative_to(top) else workdir
+    top, here, workdir = folder.path.resolve(), str(Path.cwd()), metadata["workdir"]
     config = {key: value for key, value in config.items() if key not in ("hydra", "defaults")}
     links = {
         key: link
@@ -73,20 +74,33 @@ def vetted(
         if _PLAIN_LINK.fullmatch(link) and not _names_code(key) and key != "resolvers"
     }
     texts = (path.read_text("utf-8", "replace") for path in _files_of(conf_folders))
-    named = {name for text in texts for name in _NAMED.findall(text)}
+    named = {target for text in texts for target in _NAMED.findall(text)}
     values = flatten(config) | flatten({"facts": metadata["facts"]})
-    path, sys.path = sys.path, [*sys.path, str(workdir), str(Path.cwd())]
+    path, sys.path = sys.path, [*sys.path, here]
     try:
-        refused = [f"  {k}: {v}" for k, v in values.items() if not _is_allowed(k, v, named, top)]
+        # The run says where it was started, so the code that lies there is not the user's choice.
+        packages = {str(v).partition(".")[0] for k, v in values.items() if _names_code(k)}
+        there = {p for p in packages if p.isidentifier() and PathFinder.find_spec(p, [workdir])}
+        foreign = {package for package in there if importlib.util.find_spec(package) is None}
+        refused = [
+            f"  {key}: {value}"
+            for key, value in values.items()
+            if (_names_code(key) and str(value).partition(".")[0] in foreign)
+            or not _is_allowed(key, value, named, top)
+        ]
     finally:
         sys.path = path
     if refused:
         listed = "\n".join(repr(line)[1:-1][:200] for line in refused)
         raise UserError(
-            f"{folder} was not made with this cache, and its config would call code, or read "
-            f"variables, that conf/ does not name:\n{listed}\nIf you trust it, add --trust, once."
+            f"{name} is from elsewhere, older or edited, and its config would call code, or read "
+            f"variables, that you have not chosen:\n{listed}\nIf you trust it, add --trust, or "
+            "trust=True in Python. Once is enough."
         )
-    return config, metadata | {"links": links, "workdir": str(workdir)}
+    has_code = there or any(pkgutil.iter_modules([workdir]))
+    if has_code or Path(workdir).resolve().is_relative_to(top):
+        workdir = here
+    return config, metadata | {"links": links, "workdir": workdir}
 
 
 def _files_of(folders: list[Path]) -> Iterator[Path]:

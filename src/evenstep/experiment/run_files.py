@@ -35,12 +35,14 @@ def start_tracking(
         checkpoints.preserve_last(f"finished-step-{resume.last_step}.pt")
     checkpoints.remove_unused_shards()
     run.tracker.has_checkpoint = resumed
-    # First, since it marks the folder as a run's.
-    folder.write("summary", run.tracker.summary("running", run.step, run.best.summary()))
+    summary = run.tracker.summary("running", run.step, run.best.summary())
+    if not folder.holds_a_run():  # first, since it marks the folder as a run's
+        folder.write("summary", summary)
 
     number = len(metadata[_ATTEMPTS]) + 1
     code = record_code(folder.path, f"-{number}" if number > 1 else "")
     metadata[_ATTEMPTS].append({"step": run.step, "world_size": run.ranks.world_size, **code})
+    folder.write("summary", summary)
     factory, carved = experiment.factory, experiment.splits.carved
     write_trained_on(folder, np.union1d(factory.trained_on, carved.marks if carved else NO_MARKS))
     # JSON would turn a dict's numbers into text, so such a fact is found in the data each time.

@@ -87,7 +87,10 @@ def check_can_shard(roots: Roots, blocks: Blocks, factory: Factory) -> None:
         and any(each.dtype not in (torch.float32, torch.float64) for each in model.parameters()),
     }
     for obstacle in filter(obstacles.get, obstacles):
-        raise UserError(f"parallel=fsdp cannot be combined with {obstacle}.\nChange either.")
+        raise UserError(
+            f"parallel=fsdp cannot be combined with {obstacle}.\nTurn either off, in the "
+            "experiment's file or with an override."
+        )
     _check_parameters(roots, blocks)
     _check_optimizers(factory)
 
@@ -150,7 +153,9 @@ def describe_parallel(roots: Roots, blocks: Blocks, factory: Factory) -> tuple[s
             modules = (each for root in roots.values() for each in root.modules())
             lists = (each for each in modules if isinstance(each, nn.ModuleList | nn.Sequential))
             members = Counter(type(m).__name__ for each in lists for m in each if [*m.parameters()])
-            such_as = "".join(f", such as {name}" for name, _ in members.most_common(1))
+            such_as = "".join(
+                f", such as {name}" for name, _ in members.most_common(1) if not blocks
+            )
             notes.append(
                 f"{rest / sum(sizes.values()):.0%} of the weights are in no block, and so are "
                 "whole on every rank during a step. parallel.blocks names the blocks' "

@@ -11,7 +11,8 @@ from typing import Any, TextIO, cast
 from evenstep.secret_values import scrubbed
 
 _FORMAT = "[%(asctime)s][%(name)s][%(levelname)s] %(message)s"
-_CHATTY = ("httpx", "httpx2")  # they log each of the Hub's requests, with its 404s
+# They log each of the Hub's requests, with its 404s, and each look for a store's keys.
+_CHATTY = ("httpx", "httpx2", "botocore")
 
 
 class RunLog:

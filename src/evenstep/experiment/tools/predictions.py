@@ -1,6 +1,7 @@
 """A task's predictions as the columns of a CSV or JSON Lines file."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,10 @@ import torch
 
 from evenstep.errors import UserError
 from evenstep.reports.tables import write_csv
+from evenstep.spreadsheets import read_csv
 from evenstep.storage import write_text
+
+_NAMING = {"path", "record", "file"}  # the columns that follow the input, and not the task
 
 
 def prediction_columns(
@@ -36,6 +40,12 @@ def prediction_columns(
 def write_columns(path: Path, columns: dict[str, Any]) -> None:
     encode = json.JSONEncoder(ensure_ascii=False, default=lambda value: value.tolist()).encode
     rows = zip(*columns.values(), strict=True)
+    has_content = path.is_file() and path.stat().st_size
+    if has_content and {*_columns_in(path)} - _NAMING != columns.keys() - _NAMING:
+        raise UserError(
+            f"{path} has other columns than these predictions, and would be replaced.\n"
+            "Name another file, or delete that one."
+        )
     if path.suffix != ".jsonl":
         plain = str | int | float | None
         cells = (
@@ -48,3 +58,12 @@ def write_columns(path: Path, columns: dict[str, Any]) -> None:
         write_text(path, "".join(lines))
     except OSError as error:
         raise UserError(f"{path} cannot be written: {error.strerror}.") from error
+
+
+def _columns_in(path: Path) -> list[str]:
+    with path.open(encoding="utf-8", errors="replace", newline="") as file:
+        first = file.readline(2**24)
+    if path.suffix == ".jsonl":
+        with suppress(ValueError, TypeError):
+            return list(json.loads(first))
+    return [name.removeprefix("'") for name in next(read_csv([first]))]

@@ -89,7 +89,10 @@ def token_cache(
 
 def _build(folder: Path, tokenizer: Any, count: int, read: Read) -> None:
     if tokenizer.eos_token_id is None:
-        raise UserError("dataset.tokenizer has no end-of-text token to put between documents.")
+        raise UserError(
+            "dataset.tokenizer has no end-of-text token to put between documents.\nName a language "
+            "model's tokenizer, such as gpt2. For an encoder such as BERT, use dataset=huggingface."
+        )
     dtype = np.uint16 if len(tokenizer) <= 2**16 else np.uint32
     pieces = {
         folder / f"piece-{at}.npz": range(at, min(at + PIECE, count))
