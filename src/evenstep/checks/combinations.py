@@ -94,6 +94,6 @@ def check_combinations(settings: Settings, roots: Sequence[nn.Module] = ()) -> N
     for first, second, reason in REFUSED:
         if first.is_used(settings, roots) and second.is_used(settings, roots):
             raise UserError(
-                f"{first.name} cannot be combined with {second.name}. {reason}.\nTurn either off, in "
-                "the experiment's file or with an override."
+                f"{first.name} cannot be combined with {second.name}. {reason}.\n"
+                "Turn either off, in the experiment's file or with an override."
             )

@@ -19,7 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from evenstep.clock.durations import wall_time
 from evenstep.config.groups import check_package_headers
 from evenstep.config.hydra_errors import explained
-from evenstep.config.hydra_runtime import as_typed, escaped, snapshot
+from evenstep.config.hydra_runtime import as_current, as_typed, escaped, snapshot
 from evenstep.config.instantiate import target_of
 from evenstep.config.job import Job
 from evenstep.config.job_folders import JobFolders, job_name
@@ -46,9 +46,59 @@ _NO_CALLBACKS = "hydra.callbacks='???'"  # OmegaConf's missing value
 
 def compose(request: Request) -> list[Job]:
     """The jobs, whose folders Hydra has made. It runs none."""
+    if not (request.multirun or request.printing) and (job := _compose_once(request)):
+        return [job]
     jobs: dict[str, Job] = {}
     for_each_job(request, lambda job: jobs.update({job.folder: job}))
     return list(jobs.values())
+
+
+def _compose_once(request: Request) -> Job | None:
+    """Three times as quick as `hydra.main`. None for a run that needs something of that."""
+    first, *others = request.folders
+    primary = [folder / f"{Path(request.config_name).stem}.yaml" for folder in request.folders]
+    typed = " ".join(request.overrides).encode()
+    if any(
+        b"searchpath" in text for text in (typed, *(p.read_bytes() for p in primary if p.is_file()))
+    ):
+        return None
+    _prepare(request, JobFolders(request))
+    with explained(request), hydra.initialize_config_dir(str(first), "compose", version_base="1.3"):
+        overrides = [*request.overrides, *_search_path(others)]
+        whole = hydra.compose(request.config_name, overrides, return_hydra_config=True)
+        node = whole.hydra
+        if (
+            node.mode == RunMode.MULTIRUN
+            or node.output_subdir
+            or node.job.chdir
+            or node.job.env_set
+        ):
+            return None
+        node.mode = RunMode.RUN
+        folder = Path(os.path.abspath(str(node.run.dir)))  # noqa: PTH100 (as Hydra does)
+        node.runtime.output_dir = escaped(str(folder))
+        folder.mkdir(parents=True, exist_ok=True)
+        with as_current(lambda: whole):
+            job = _job(
+                OmegaConf.masked_copy(whole, [k for k in map(str, whole) if k != "hydra"]), request
+            )
+    job.hydra["callbacks"] = OmegaConf.to_container(node.callbacks)
+    return job
+
+
+def _search_path(folders: list[Path]) -> list[str]:
+    listed = ",".join(quoted(f"file://{folder}") for folder in folders)
+    return [f"hydra.searchpath=[{listed}]"] if folders else []
+
+
+def _prepare(request: Request, folders: JobFolders) -> None:
+    register = OmegaConf.register_new_resolver
+    register("data", lambda name: f"${{data:{name}}}", replace=True)
+    register("pretrained", _pretrained, replace=True)
+    register("new_folder", lambda: request.new_folder, replace=True)
+    register("job_folder", lambda *, _root_: folders.name(_root_), replace=True)
+    choices = dict(override.partition("=")[::2] for override in request.overrides)
+    check_package_headers(request.folders, choices)
 
 
 def for_each_job(request: Request, take: Callable[[Job], Any]) -> None:
@@ -88,22 +138,10 @@ def run_with_hydra(
             job = job.moved_to(earlier)
         return run(job)
 
-    register = OmegaConf.register_new_resolver
-    register("data", lambda name: f"${{data:{name}}}", replace=True)
-    register("pretrained", _pretrained, replace=True)
-    register("new_folder", lambda: request.new_folder, replace=True)
-    register("job_folder", lambda *, _root_: folders.name(_root_), replace=True)
-    check_package_headers(
-        request.folders, dict(each.partition("=")[::2] for each in request.overrides)
-    )
-
+    _prepare(request, folders)
     # Hydra looks in its main folder first, so that is where the user's own goes.
     first, *others = request.folders
-    arguments = list(request.overrides)
-    if len(others) > 1:  # it takes only one --config-dir
-        arguments.append(
-            f"hydra.searchpath=[{','.join(quoted(f'file://{f}') for f in others[1:])}]"
-        )
+    arguments = [*request.overrides, *_search_path(others[1:])]  # it takes only one --config-dir
     if not request.printing:  # or Hydra's callbacks would run around the composing
         arguments.append(_NO_CALLBACKS)
     arguments += [f"--config-dir={folder}" for folder in others[:1]] + request.printing
