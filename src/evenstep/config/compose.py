@@ -6,13 +6,16 @@ import re
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import hydra
+from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from hydra.plugins.search_path_plugin import SearchPathPlugin
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
@@ -55,17 +58,13 @@ def compose(request: Request) -> list[Job]:
 
 def _compose_once(request: Request) -> Job | None:
     """Three times as quick as `hydra.main`. None for a run that needs something of that."""
-    first, *others = request.folders
-    primary = [folder / f"{Path(request.config_name).stem}.yaml" for folder in request.folders]
-    typed = " ".join(request.overrides).encode()
-    if any(
-        b"searchpath" in text for text in (typed, *(p.read_bytes() for p in primary if p.is_file()))
-    ):
-        return None
     _prepare(request, JobFolders(request))
-    with explained(request), hydra.initialize_config_dir(str(first), "compose", version_base="1.3"):
-        overrides = [*request.overrides, *_search_path(others)]
-        whole = hydra.compose(request.config_name, overrides, return_hydra_config=True)
+    with (
+        explained(request),
+        _searching(request) as first,
+        hydra.initialize_config_dir(first, "compose", version_base="1.3"),
+    ):
+        whole = hydra.compose(request.config_name, request.overrides, return_hydra_config=True)
         node = whole.hydra
         if (
             node.mode == RunMode.MULTIRUN
@@ -86,9 +85,23 @@ def _compose_once(request: Request) -> Job | None:
     return job
 
 
-def _search_path(folders: list[Path]) -> list[str]:
-    listed = ",".join(quoted(f"file://{folder}") for folder in folders)
-    return [f"hydra.searchpath=[{listed}]"] if folders else []
+class _MoreFolders(SearchPathPlugin):
+    folders: ClassVar[list[Path]] = []
+
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        for folder in self.folders:
+            search_path.append("evenstep", f"file://{folder}")
+
+
+@contextmanager
+def _searching(request: Request) -> Iterator[str]:
+    """Gives Hydra's main folder, in which it looks first. Inside, it finds the others after it."""
+    Plugins.instance().register(_MoreFolders)
+    _MoreFolders.folders = request.folders[1:]
+    try:
+        yield str(request.folders[0])
+    finally:
+        _MoreFolders.folders = []
 
 
 def _prepare(request: Request, folders: JobFolders) -> None:
@@ -139,18 +152,18 @@ def run_with_hydra(
         return run(job)
 
     _prepare(request, folders)
-    # Hydra looks in its main folder first, so that is where the user's own goes.
-    first, *others = request.folders
-    arguments = [*request.overrides, *_search_path(others[1:])]  # it takes only one --config-dir
+    arguments = list(request.overrides)
     if not request.printing:  # or Hydra's callbacks would run around the composing
         arguments.append(_NO_CALLBACKS)
-    arguments += [f"--config-dir={folder}" for folder in others[:1]] + request.printing
-    arguments += ["--multirun"] if request.multirun else []
-    main = hydra.main(str(first), request.config_name, version_base="1.3")(task)
+    arguments += request.printing + (["--multirun"] if request.multirun else [])
     argv, sys.argv = sys.argv, [sys.argv[0], *arguments]
     try:
-        with explained(request), environment({"HYDRA_FULL_ERROR": "1"}):
-            main()
+        with (
+            explained(request),
+            _searching(request) as first,
+            environment({"HYDRA_FULL_ERROR": "1"}),
+        ):
+            hydra.main(first, request.config_name, version_base="1.3")(task)()
     finally:
         sys.argv = argv
 
