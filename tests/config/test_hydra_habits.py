@@ -144,6 +144,7 @@ def assert_it_ran_as_a_hydra_app(run, console):
 
 
 @pytest.mark.parametrize("nproc", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_hydras_runtime_and_the_users_output_reach_a_run(nproc):
     more = ("+hydra.job.env_set.MINE=set", f"launch.nproc={nproc}", RUN)
     assert_it_ran_as_a_hydra_app(
@@ -202,6 +203,7 @@ class Diary(Callback):
         )
 
 
+@pytest.mark.slow
 def test_hydras_callbacks_run_once_around_the_real_run(cli):
     hydra = {"hydra": {"callbacks": {"diary": node(Diary, path="diary-${batch_size}")}}}
     put("own/experiment/noted.yaml", f"# @package _global_\n{json.dumps(hydra)}")

@@ -83,6 +83,7 @@ searcher: {name: grid, max_length: 5, max_trials: 9}
 """
 
 
+@pytest.mark.slow
 def test_ranges_become_a_grid_or_a_search(cli, imported):
     config, _ = imported(RANGES)
     assert config["hydra"]["sweeper"]["params"] == {

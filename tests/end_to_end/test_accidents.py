@@ -139,6 +139,7 @@ def test_a_run_whose_checkpoints_were_removed_is_refused(cli, refused, monkeypat
     assert "would erase its metrics" in refused("resume", "run") and contents("run") == before
 
 
+@pytest.mark.slow
 def test_a_run_that_never_saved_starts_again(cli, monkeypatch):
     cli("train", *TOY, "hydra.run.dir=whole")
     monkeypatch.setenv("TOY_TROUBLE", "raise 3 0")
@@ -250,6 +251,7 @@ def jobs(folder="sweep"):
 SWEEP = ("train", "-m", "hydra.sweep.dir=sweep")
 
 
+@pytest.mark.slow
 def test_a_report_never_averages_different_experiments_as_seeds(cli):
     for momentum in (0.9, 0.5):
         overrides = own(optimizer={"_target_": "torch.optim.SGD", "lr": 0.1, "momentum": momentum})
@@ -262,6 +264,7 @@ def test_a_report_never_averages_different_experiments_as_seeds(cli):
     ]
 
 
+@pytest.mark.slow
 def test_other_workers_retrain_no_job_but_a_key_that_is_swept_always_counts(cli):
     cli(*SWEEP, *TOY, "seed=0,1", "loader.workers=0")
     before = {job: contents(job) for job in jobs()}

@@ -72,6 +72,7 @@ def test_an_export_replaces_an_earlier_one_whole_and_nothing_else(cli, refused):
 
 
 @pytest.mark.parametrize("name", ["out.csv", "out.jsonl"])
+@pytest.mark.slow
 def test_predictions_replace_only_predictions(cli, refused, name):
     cli("train", *TOY, "schedule.length=1batch", RUN)
     for _ in range(2):

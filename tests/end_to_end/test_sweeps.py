@@ -79,6 +79,7 @@ def test_each_job_of_two_ranks_runs_once_and_an_edit_of_conf_reaches_no_queued_j
         assert yaml.safe_load((job / "config.yaml").read_text())["model"]["noisy"] is False
 
 
+@pytest.mark.slow
 def test_a_failed_job_is_shown_at_once_and_the_rest_go_on(cli):
     printed = cli(*SWEEP, "dataset.train.size=0,20,30", "hydra.sweep.dir=sweep", status=1).out
     assert printed.index("failed    dataset.train.size=0: dataset.train is empty") < printed.index(
@@ -94,6 +95,7 @@ def test_every_job_is_checked_before_the_first_starts(refused):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts descriptors in /proc")
+@pytest.mark.slow
 def test_a_new_value_runs_only_the_new_job_and_no_descriptor_leaks(cli):
     cli(*SWEEP, "seed=1", "hydra.sweep.dir=sweep")
     (first,) = jobs("sweep").values()
@@ -193,6 +195,7 @@ def test_a_pruned_trial_is_done_and_a_resume_gives_it_the_bits_of_a_whole_run(cl
 
 
 @pytest.mark.parametrize("has_saved", [True, False])
+@pytest.mark.slow
 def test_a_kill_while_a_trial_is_pruned_does_not_change_its_fate(cli, has_saved):
     optuna = pytest.importorskip("optuna")
     search = ("train", "-m", *TOY, "search=optuna", "search.trials=4", "hydra.sweep.dir=sweep")

@@ -133,6 +133,7 @@ def test_a_noisy_mean_is_refused_whatever_the_seed(refused, seed):
     assert "returns a mean" in refused("plan", *own(task=Denoising), f"seed={seed}")
 
 
+@pytest.mark.slow
 def test_sums_of_noise_are_never_refused(cli):
     cli("plan", "--multirun", *own(task=Noisy), "seed=range(25)")
 

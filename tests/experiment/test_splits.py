@@ -78,6 +78,7 @@ def test_a_validation_set_with_other_classes_is_refused(refused):
     assert "classes are dog, eel" in refused("plan", *own(**folders))
 
 
+@pytest.mark.slow
 def test_a_fork_never_validates_on_what_its_parent_trained_on(cli, refused):
     class_folders("photos", 20)
     cli("train", *PHOTOS, *SHORT, "dataset.folds=4", "dataset.fold=1", RUN)
@@ -152,6 +153,7 @@ def test_validation_sees_the_same_pixels_under_every_loader(cli, loader):
     assert summary("run")["best"]["val/loss"] == pytest.approx(plain["val/loss"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_sweep_does_not_skip_a_job_whose_data_has_changed(cli):
     class_folders("photos")
     sweep = ("train", "--multirun", *PHOTOS, *SHORT, "hydra.sweep.dir=sweep")

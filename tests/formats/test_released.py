@@ -111,12 +111,14 @@ def test_a_stopped_run_resumes_to_the_weights_of_the_unbroken_one(cli):
     assert_ends_as_the_release_did(Path(stopped.name))
 
 
+@pytest.mark.slow
 def test_a_half_finished_sweep_trains_only_its_unfinished_jobs(cli, sweep):
     command, check = sweep
     cli(*command)
     check()
 
 
+@pytest.mark.slow
 def test_a_sweep_whose_command_now_means_another_split_keeps_its_old_jobs_apart(cli, sweep):
     before = [contents(job) for job in sorted(Path("sweep").glob("seed-*"))]
     cli(*sweep[0][:-1])

@@ -117,6 +117,7 @@ class StopOnce:
             signal.raise_signal(signal.SIGTERM)
 
 
+@pytest.mark.slow
 def test_lora_saves_only_what_it_trains_resumes_and_exports(cli, refused):
     overrides = (
         *pretrained("gpt2"),
@@ -180,6 +181,7 @@ def test_the_classification_recipe_learns_and_exports_its_classes(cli):
     assert transformers.pipeline("text-classification", "exported")("w1 w3 w5")[0]["label"] == "odd"
 
 
+@pytest.mark.slow
 def test_the_gpt_recipe_scores_each_source(cli):
     small = ("model.config.hidden_size=16", "model.config.num_hidden_layers=1", "task.new_tokens=2")
     cli("train", recipe("gpt"), *small, "debug=smoke", *RUN, "hydra.run.dir=run")

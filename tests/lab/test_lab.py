@@ -90,6 +90,7 @@ def test_the_language_model_cannot_see_ahead():
     )
 
 
+@pytest.mark.slow
 def test_the_language_model_recipe_learns(cli):
     cli("train", recipe("char_lm"), *SMOKE, "schedule.length=40batches")
     assert summary("run")["last"]["val/bits_per_token"] < 5.5  # guessing takes 8

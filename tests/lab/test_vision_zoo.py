@@ -74,6 +74,7 @@ def timms_own(model):
 @pytest.mark.parametrize(
     ("name", "declared"), [*((each, {}) for each in ZOO), (ZOO[0], {"crop_mode": "squash"})]
 )
+@pytest.mark.slow
 def test_a_timm_model_has_the_librarys_loss_and_its_export_scores_as_the_run_did(
     cli, name, declared
 ):
@@ -105,6 +106,7 @@ def test_typed_values_win_and_the_run_keeps_what_it_asked(cli):
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:auxiliary heads")
 @pytest.mark.parametrize("name", ["googlenet", "squeezenet1_1", "mobilenet_v3_small"])
+@pytest.mark.slow
 def test_a_torchvision_model_is_built_as_torchvision_builds_it(cli, monkeypatch, name):
     monkeypatch.setenv("TORCH_HOME", str(Path("torch").absolute()))
     weights = models.get_model_weights(name).DEFAULT

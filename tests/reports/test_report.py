@@ -51,6 +51,7 @@ def test_the_table_gives_the_mean_and_spread_over_seeds_even_while_a_run_is_writ
     ]
 
 
+@pytest.mark.slow
 def test_curves_line_up_by_records_and_switch_to_steps(cli, open_page):
     for size in (8, 16):
         cli(

@@ -74,6 +74,7 @@ def test_no_fork_or_other_run_writes_over_a_mirror(cli, refused, store, toy):
     assert objects(store) == before
 
 
+@pytest.mark.slow
 def test_each_job_of_a_sweep_has_a_mirror_of_its_own(cli, store, toy):
     sweep = (
         "train",

@@ -49,6 +49,7 @@ def assert_same_records(remote, local):
         pytest.param(shards, "shards", "workers", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_a_run_on_a_failing_store_is_the_local_one(cli, store, make, dataset, loader):
     make()
     url, store.failing = store.upload("data", store.bucket, "my data"), 0.1

@@ -105,6 +105,7 @@ def test_wandb_in_trouble_goes_on_offline_and_says_how_to_sync(cli, monkeypatch,
     assert "wandb sync" in printed and len(history("run", "train/loss")) == 12
 
 
+@pytest.mark.slow
 def test_tensorboard_and_wandb_log_side_by_side(cli):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     cli("train", *TOY, "logger=[wandb,tensorboard]", "hydra.run.dir=run")

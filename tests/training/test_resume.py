@@ -43,6 +43,7 @@ def stop_at(cli, monkeypatch):
         "schedule=by_batches dataset=sharded sampler.buffer=7",
     ],
 )
+@pytest.mark.slow
 def test_a_run_stopped_at_every_step_ends_as_the_unbroken_one(cli, stop_at, variant):
     cli("train", *FULL, *variant.split(), "hydra.run.dir=whole")
     stop_at(1, "train", *FULL, *variant.split(), "hydra.run.dir=run")
@@ -55,6 +56,7 @@ def test_a_run_stopped_at_every_step_ends_as_the_unbroken_one(cli, stop_at, vari
 
 
 @pytest.mark.parametrize("step", [0, 9, 12])
+@pytest.mark.slow
 def test_a_signal_does_not_wait_for_a_long_validation_which_the_resume_does_again(
     cli, monkeypatch, step
 ):
@@ -68,6 +70,7 @@ def test_a_signal_does_not_wait_for_a_long_validation_which_the_resume_does_agai
     assert_same_run("run", "whole")
 
 
+@pytest.mark.slow
 def test_rows_after_the_checkpoint_are_not_doubled_by_a_crash(cli, monkeypatch):
     cli("train", *TOY, "hydra.run.dir=whole")
     monkeypatch.setenv("TOY_TROUBLE", "raise 8 0")
@@ -127,6 +130,7 @@ def test_data_that_changed_under_the_same_config_is_refused(cli, refused):
     assert "dataset size: 18 there, 17 now" in refused("resume", "run", "schedule.length=8batches")
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_never_overwritten(cli, refused):
     cli("train", *TOY, "hydra.run.dir=run")
     before = contents("run")
@@ -146,6 +150,7 @@ def test_a_finished_run_is_never_overwritten(cli, refused):
     assert checkpoint("run")["step"] == 20 and checkpoint("run", "finished-step-12")["step"] == 12
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_falls_back_to_the_one_before_and_says_so(cli, stop_at):
     cli("train", *FULL, "hydra.run.dir=whole")
     stop_at(7, "train", *FULL, "hydra.run.dir=run")
@@ -157,6 +162,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before_and_says_so(cli, stop
     assert_same_run("run", "whole")
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint_whole(cli, stop_at, refused):
     big = (*TOY, "+model.num_classes=4000")
     cli("train", *big, "hydra.run.dir=whole")
@@ -235,6 +241,7 @@ def test_a_fork_goes_on_in_the_stream_and_leaves_its_parent_untouched(cli):
     assert contents("parent") == before
 
 
+@pytest.mark.slow
 def test_a_fork_of_the_weights_alone_starts_at_step_0_with_what_fits(cli, refused):
     cli("train", *TOY, "hydra.run.dir=parent")
     assert "Make it longer" in refused("fork", "parent")

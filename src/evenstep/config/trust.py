@@ -156,4 +156,6 @@ def _may_import(name: str, run: Path) -> bool:
 def _is_users(file: Path, run: Path) -> bool:
     installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     others = (run, _ENGINE, *(Path(each).resolve() for each in installed))
-    return not any(map(file.is_relative_to, others))
+    # A venv may borrow the packages of another.
+    is_installed = {"site-packages", "dist-packages"} & {*file.parts}
+    return not (is_installed or any(map(file.is_relative_to, others)))
