@@ -103,6 +103,10 @@ def test_it_refuses_unsaved_work_lists_conflicts_and_goes_on_after_a_kill(cli, r
     older = project_files("birds")
     older["conf/config.yaml"] = older["conf/config.yaml"].replace(b"seed: 0", b"seed: 1", 1)
     older["conf/gone.yaml"] = older["conf/lr/cosine.yaml"] = b"old\n"
+    pyproject = older["pyproject.toml"].decode()
+    older["pyproject.toml"] = pyproject.replace("engine/evenstep-", "engine/older-").encode()
+    put("birds/pyproject.toml", older["pyproject.toml"])
+    edit("pyproject.toml", "timm = [", 'timm = ["einops", ')
     put(f"birds/{base.NAME}", base.packed(older))
     put("birds/conf/gone.yaml", "mine\n"), put("birds/conf/lr/cosine.yaml", "old\n")
     edit("conf/config.yaml", "seed: 0", "seed: 2")
@@ -113,6 +117,9 @@ def test_it_refuses_unsaved_work_lists_conflicts_and_goes_on_after_a_kill(cli, r
     assert "seed: 2\n=======\nseed: 0" in Path("birds/conf/config.yaml").read_text()
     assert Path("birds/conf/gone.yaml").read_text() == "mine\n"
 
+    assert Path("birds/pyproject.toml").read_text() == pyproject.replace(
+        "timm = [", 'timm = ["einops", '
+    )
     done = run("git", "diff", cwd="birds")
     run("git", "checkout", base.NAME, "conf/lr/cosine.yaml", cwd="birds")  # as a kill leaves it
     put("birds/conf/lr/.cosine.yaml.7.partial", "")

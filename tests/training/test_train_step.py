@@ -170,8 +170,24 @@ def test_the_shipped_lbfgs_learns_under_fp16_too(cli):
     assert last < first / 5
 
 
+def only_backward(step):
+    step.backward()
+
+
+def only_optimize(step):
+    step.optimize()
+
+
+@pytest.mark.parametrize(
+    ("step", "said"), [(only_backward, "did not call"), (only_optimize, "no gradients")]
+)
+def test_a_step_that_trains_nothing_is_refused(refused, step, said):
+    assert said in refused("train", *own(top={"train_step": node(step)}))
+
+
 def test_what_cannot_take_a_closure_or_be_called_is_refused(refused):
     assert "needs a closure" in refused("plan", *lbfgs(), "parallel=fsdp")
+    assert "gives none" in refused("train", *lbfgs(), "train_step=sam")
     head = node("torch.optim.SGD", lr=0.1, params=["bias"])
     shared = own(linear, optimizer=node("torch.optim.LBFGS", lr=1), top={"optimizers": {"b": head}})
     assert "cannot share a loss" in refused("plan", *shared)

@@ -68,6 +68,7 @@ def summarize(experiment: Experiment, findings: Findings) -> dict[str, Any]:
         "extra_val": {name: length_of(each) for name, each in splits.extra.items()},
         "optimizers": _optimizers(experiment),
         "phases": list(phases_of(experiment.task)),
+        "train_step": settings.train_step and settings.train_step["_target_"].rpartition(".")[2],
         "callbacks": [name for name, node in settings.callbacks.items() if node],
         "best": _best(experiment.best) if experiment.validations else None,
         "lr_scale": experiment.grouping.scales,

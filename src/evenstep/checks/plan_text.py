@@ -42,6 +42,7 @@ def plan_text(plan: dict[str, Any], peak_lr: float) -> str:
         + (f", {plan['trainable']:,} trainable" if plan["trainable"] < plan["parameters"] else ""),
         "optimizers": "; ".join(map(_optimizer, optimizers.items())) if has_several else "",
         "phases": ", then ".join(plan["phases"]),
+        "step": plan["train_step"],
         "callbacks": ", ".join(plan["callbacks"]),
         "eval mode": _some([name or "the whole model" for name in plan["held_in_eval"]]),
         "epoch": f"{epoch:,} records ({plan['schedule']}, last_batch={plan['last_batch']})"

@@ -15,15 +15,16 @@ def upgrade(options: argparse.Namespace, _arguments: list[str]) -> int:
     if not (done.changed or done.conflicts):
         print(f"{options.path} is up to date with evenstep {evenstep.__version__}.")
         return 0
+    since = "" if done.since == evenstep.__version__ else f" from evenstep {done.since}"
     print(
-        f"Upgraded {options.path} from evenstep {done.since} to {evenstep.__version__}: "
+        f"Upgraded {options.path}{since} to this build of {evenstep.__version__}: "
         f"{done.changed} file(s) changed, and nothing is committed."
     )
     if done.conflicts:
         print("Resolve these conflicts by hand:", *done.conflicts, sep="\n  ")
     print(
-        f"Read {template_root() / 'CHANGELOG.md'}, and run `make test` there, which installs what "
-        "is new.\n"
+        f"Read {template_root() / 'CHANGELOG.md'}, and run `make test` in the project, which "
+        "installs what is new.\n"
         "To undo it: git stash --include-untracked"
     )
     return 1 if done.conflicts else 0

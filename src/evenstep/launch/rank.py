@@ -85,6 +85,7 @@ def run_rank(make_job: Callable[[], "Job"], exchange: Path | None = None) -> "Ou
         shared_store.set("evenstep/outcome", json.dumps(asdict(outcome)))
         ranks.barrier()
         dist.destroy_process_group()
+        ranks.host_group = None  # which joins gloo's threads. One that outlives Python aborts
         return outcome
     except Exception as error:
         failure.exit(error)

@@ -21,6 +21,7 @@ from evenstep.storage import is_partial
 
 PATCH = "engine-edits.patch"
 _ENGINE = "src/evenstep/"  # of which a project of 0.2.0 has a copy
+_PIN = re.compile(rb'"evenstep @ ([^"]+)"')
 _SCRATCH = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1", "PATH": os.defpath}
 _SETTINGS = ("user.name=evenstep", "user.email=", "merge.directoryRenames=false")
 
@@ -42,7 +43,8 @@ def upgrade_project(path: Path, drops_engine: bool) -> Upgrade:
     present = {name: content for name, content in ours.items() if content is not None}
     before = base.with_binaries(before, present, theirs)
     patch = _engine_edits(before, present, sorted(engine), drops_engine)
-    merged, conflicts = _merge(_without(before, engine), _without(present, engine), theirs)
+    start, mine = (_with_pin_of(theirs, before, _without(s, engine)) for s in (before, present))
+    merged, conflicts = _merge(start, mine, theirs)
     wanted: dict[str, bytes | None] = {name: merged.get(name) for name in present | merged}
     if patch:
         wanted[PATCH] = patch
@@ -140,6 +142,14 @@ def _engine_edits(before: Files, ours: Files, names: list[str], drops_engine: bo
             difflib.unified_diff, old, new, f"a/{name}".encode(), f"b/{name}".encode()
         )
     return b"".join(lines)
+
+
+def _with_pin_of(theirs: Files, before: Files, files: Files) -> Files:
+    """The pin moves before the merge, or it would conflict with every edit near it."""
+    old, new = (_PIN.search(side["pyproject.toml"]) for side in (before, theirs))
+    if old is None or new is None:
+        return files
+    return files | {"pyproject.toml": files["pyproject.toml"].replace(old[1], new[1])}
 
 
 def _without(files: Files, names: set[str]) -> Files:

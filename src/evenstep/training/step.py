@@ -108,6 +108,7 @@ class Step:
 
     def run(self, batch: StepBatch) -> None:
         self.number, self._batch, self._passes = batch.number, batch, 0
+        self._has_optimized = False
         self._unscaled: list[object] = []
         is_replayed = self.train_step is not None
         self._buffers = BufferCopy(self._forward) if self._is_scaled or is_replayed else None
@@ -118,6 +119,11 @@ class Step:
             self._seed("train_step")
             with skipping_overflow(self.parameters) if self._is_scaled else NO_CONTEXT:
                 self.train_step(self)
+                if self.number == self.every and not self._has_optimized:
+                    raise SharedError(
+                        "the train_step did not call step.optimize() in its first step, so it "
+                        "would train nothing.\nCall that, and not step.optimizer.step()."
+                    )
         if self._is_scaled and self._passes:
             self._scaler.update()
         self._zero_grad()
@@ -186,14 +192,29 @@ class Step:
             closure: For an optimizer such as L-BFGS: calls `backward`, and returns the loss. The
                 hook and the clipping then follow each call of it.
         """
+        self._has_optimized = True
         if closure is not None:
             self._step_with(closure)
             return
+        if self.train_step is not None:
+            self._check_can_step()
         self._inspect_and_clip()
         if self._is_scaled and self.train_step is None:
             self._scaler.step(self.optimizer)  # a fused one skips an overflow on the device
         else:
             self.optimizer.step()
+
+    def _check_can_step(self) -> None:
+        if needs_closure(type(self.optimizer)):
+            raise SharedError(
+                f"{type(self.optimizer).__name__} needs a closure, and the train_step gives none.\n"
+                "Use another optimizer, or call step.optimize(step.backward)."
+            )
+        if all(parameter.grad is None for parameter in self.parameters):
+            raise SharedError(
+                "the train_step calls step.optimize() with no gradients.\nCall step.backward() "
+                "first, and leave zero_grad to evenstep."
+            )
 
     def _inspect_and_clip(self) -> None:
         max_norm = self._config.clip_grad_norm
@@ -211,7 +232,10 @@ class Step:
 
     def _step_with(self, closure: Callable[[], Any]) -> None:
         def evaluate() -> Any:
-            loss = closure()
+            if (loss := closure()) is None:
+                raise SharedError(
+                    "the closure of step.optimize must return step.backward()'s loss."
+                )
             self._inspect_and_clip()
             return loss
 
