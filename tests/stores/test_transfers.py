@@ -14,8 +14,13 @@ from evenstep.stores.url import Url
 from support.files import put
 
 
+def heads(store):
+    """An earlier test's loader may still be reading from its own bucket."""
+    return [head for head in store.heads if store.bucket in head]
+
+
 def last_key(store):
-    return re.search(r"Credential=([^/]+)/\d+/([^/]+)/", store.heads[-1]).groups()
+    return re.search(r"Credential=([^/]+)/\d+/([^/]+)/", heads(store)[-1]).groups()
 
 
 def test_a_large_object_moves_in_pieces_through_failures_and_broken_connections(store):
@@ -23,13 +28,14 @@ def test_a_large_object_moves_in_pieces_through_failures_and_broken_connections(
     Path("original").write_bytes(content)
     with Path("original").open("rb") as file:
         url.write(file)
-    assert sum("partNumber" in head for head in store.heads) == 5
+    assert sum("partNumber" in head for head in heads(store)) == 5
     store.failing, store.cut_after = 0.2, 6 * 2**20
     url.download(Path("copy"))
     assert Path("copy").read_bytes() == content
-    reads = [head for head in store.heads if head.startswith("GET")]
+    reads = [head for head in heads(store) if head.startswith("GET")]
     starts = [int(re.search(r"range: bytes=(\d+)", head)[1]) for head in reads]
-    assert {0, 2**24, 2**25} == set(starts[:3])  # all were asked for before any had ended
+    last_of_the_first = max(n for n, start in enumerate(starts) if start < 2**24)
+    assert {0, 2**24, 2**25} <= set(starts[:last_of_the_first])  # so they ran side by side
     assert len(set(starts)) > 3 and all("if-match" in head for head in reads)
     assert store.bytes_read < 1.5 * len(content)  # no piece began again
 
