@@ -69,7 +69,7 @@ class Elsewhere(Stoppable):
     """On rank 1 it hides the checkpoints, as a node with a disk of its own would."""
 
     def __init__(self):
-        from evenstep.training import restoring
+        from evenstep.checkpoints import restoring
 
         if os.environ.get("RANK") == "1":
             restoring.read_checkpoint = lambda path, verify: read_checkpoint(path / "absent")
