@@ -1,6 +1,7 @@
 """Refusals of what would make a number wrong. Each has a name, which `accept=[name]` waives."""
 
 import os
+from collections.abc import Iterable
 
 from evenstep.errors import UserError
 
@@ -26,6 +27,11 @@ ACCEPTED = "EVENSTEP_ACCEPT"
 
 class Refusal(UserError):
     """A check has failed."""
+
+
+def accepting(names: Iterable[object] | None) -> dict[str, str]:
+    """The environment in which these checks are waived."""
+    return {ACCEPTED: ",".join(map(str, names or ()))}
 
 
 def accepted() -> list[str]:

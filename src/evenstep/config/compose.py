@@ -31,7 +31,7 @@ from evenstep.config.secrets import check_secrets, keeping_secrets
 from evenstep.config.trees import Config, flatten
 from evenstep.environment import environment
 from evenstep.errors import UserError
-from evenstep.refusals import ACCEPTED
+from evenstep.refusals import accepting
 from evenstep.secret_values import PLACEHOLDER
 from evenstep.stores.url import refuse_keys_in
 
@@ -210,7 +210,7 @@ def _job(composed: DictConfig, request: Request) -> Job:
     for key, value in flatten(config).items():
         refuse_keys_in(key, str(value))
     try:
-        with environment({ACCEPTED: ",".join(map(str, config.get("accept") or ()))}):
+        with environment(accepting(config.get("accept"))):
             check_secrets(config, written, request.saved_config)
     except UserError:
         with suppress(OSError):

@@ -13,7 +13,7 @@ from evenstep.augment import Augment
 from evenstep.augment.pretrained import preprocessing_of
 from evenstep.clock import Plan
 from evenstep.clock.lr import Curve
-from evenstep.config.instantiate import config_errors, instantiate, target_of
+from evenstep.config.instantiate import Offers, config_errors, instantiate, target_of
 from evenstep.config.job import FACT, Job, with_pretrained
 from evenstep.config.lr_curve import make_curve
 from evenstep.config.settings import read_settings
@@ -202,10 +202,8 @@ class Factory:
     def train_step(self, plan: Plan) -> TrainStep | None:
         if (node := self._node("train_step")) is None:
             return None
-        # A function is the step itself. A class makes one.
-        is_function = not isinstance(target_of(node, "train_step"), type)
         seed_globals(self.settings.seed, "train_step", 0, self.ranks.device)
-        made = instantiate({"_partial_": is_function, **node}, "train_step", {"plan": lambda: plan})
+        made = _callable_of(node, "train_step", {"plan": lambda: plan})
         if not callable(made):
             raise UserError(f"the train_step {type(made).__name__} needs a method __call__(step).")
         return made
@@ -303,9 +301,7 @@ class Factory:
     def feed(self, dataset: Any, augment: Augment, training: bool, size: int) -> Feed:
         settings, collate = self.settings, None
         if (node := settings.dataset.collate) is not None:
-            # A function is the collate_fn itself. A class makes one.
-            is_function = not isinstance(target_of(node, "dataset.collate"), type)
-            collate = instantiate({"_partial_": is_function, **node}, "dataset.collate")
+            collate = _callable_of(node, "dataset.collate")
         device = self.ranks.device
         lanes = None
         if (count := settings.dataset.lanes) is not None:
@@ -322,3 +318,9 @@ class Factory:
         node = self._node(group)  # before seeding, since finding a fact may draw
         seed_globals(self.settings.seed, group, 0, self.ranks.device)
         return instantiate(node, group)
+
+
+def _callable_of(node: Config, key: str, offers: Offers | None = None) -> Any:
+    """A function is the callable itself. A class makes one."""
+    is_function = not isinstance(target_of(node, key), type)
+    return instantiate({"_partial_": is_function, **node}, key, offers)

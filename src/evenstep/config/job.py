@@ -16,7 +16,7 @@ from evenstep.config import identity
 from evenstep.config.hydra_runtime import as_current, whole_config
 from evenstep.config.trees import Config, KeyPath, map_texts
 from evenstep.environment import environment
-from evenstep.refusals import ACCEPTED
+from evenstep.refusals import accepting
 from evenstep.sources.hub_commits import pinned
 from evenstep.tracking.run_folder import Status
 
@@ -96,7 +96,7 @@ class Job:
         if Path(self.workdir).is_dir():
             os.chdir(self.workdir)
         sys.path += [self.workdir, str(here)]
-        variables = self.env | {ACCEPTED: ",".join(map(str, self.config.get("accept") or ()))}
+        variables = self.env | accepting(self.config.get("accept"))
         try:
             with environment(variables), pinned(self.commits), as_current(self.whole_config):
                 yield

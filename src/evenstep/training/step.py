@@ -93,7 +93,8 @@ class Step:
         optimizers = [optimization.optimizer for optimization in optimizations]
         self.optimizer: Any = optimizers[0] if len(optimizers) == 1 else Optimizers(optimizers)
         self.train_step = train_step
-        if train_step is None and needs_closure(type(self.optimizer)):
+        self._needs_closure = needs_closure(type(self.optimizer))
+        if train_step is None and self._needs_closure:
             self.train_step = lambda step: step.optimize(step.backward)
         self._forward, self._optimizations = forward, optimizations
         self._strategy, self._config, self._device = strategy, config, strategy.ranks.device
@@ -205,7 +206,7 @@ class Step:
             self.optimizer.step()
 
     def _check_can_step(self) -> None:
-        if needs_closure(type(self.optimizer)):
+        if self._needs_closure:
             raise SharedError(
                 f"{type(self.optimizer).__name__} needs a closure, and the train_step gives none.\n"
                 "Use another optimizer, or call step.optimize(step.backward)."
