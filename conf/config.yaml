@@ -30,14 +30,14 @@ batch_ramp: null  # smaller batches first: [{until: 1_000_000tokens, batch_size:
 val_batch_size: null  # per rank; null is the size of a micro-batch
 
 precision: fp32  # or bf16, fp16
-exact: false  # the same bits on any number of ranks; needs micro_batch_size
+exact: false  # the same bits on any number of ranks
 compile: false
 compile_mode: null  # torch.compile's mode, such as max-autotune
 deterministic: false  # bit-identical results on a GPU too, at some cost in speed
 tf32: null  # for fp32 on a GPU; null is torch's default: on for convolutions only
 cudnn_benchmark: false  # lets cuDNN pick the fastest kernels, for inputs of one size
 channels_last: false  # the faster layout for convolutions on a GPU
-sync_batchnorm: false  # BatchNorm's statistics over all GPUs
+sync_batchnorm: null  # BatchNorm's statistics over all ranks; null: unless micro_batch_size is set
 clip_grad_norm: null
 ema_decay: null  # such as 0.999: also validates and saves a moving average of the weights
 find_unused_parameters: false  # DDP's option, for a model that skips some parameters in a step
@@ -49,6 +49,7 @@ param_groups:
   layers: null  # the layers' names, from the input on; null takes the model's repeated blocks
 optimizers: {}  # more optimizers, as NAME: {_target_: ..., lr: ..., params: [modules]}
 train_step: null  # what a step does with its batch; null is backward, then optimize
+skip_steps: []  # steps that change no weight, as [[first, last], ...]
 test_at_end: false  # score best.pt on the test split when the run finishes
 accept: []  # checks whose refusal you waive, by the name that the refusal gives
 
@@ -62,11 +63,11 @@ checkpoint:
   background: true  # training waits only for a copy of the state in host memory
   gather: true  # under FSDP: put the whole weights into last.pt and best.pt
   remote: null  # a URL such as s3://bucket/run, to which the run is mirrored at each save
-  remote_code: false  # mirror code.diff too: the uncommitted changes, which may hold secrets
+  remote_code: false  # mirror code/ too: your source files, which may hold secrets
 
 parent:  # the run that this one is forked from
   run: null
-  checkpoint: last  # or best, or a file's name
+  checkpoint: last  # or best, or a file's name; null is the last one before skip_steps
   take: all  # or weights, to load only the weights and start at step 0
 
 # Defaults shared by all choices of these groups.

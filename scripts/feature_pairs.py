@@ -35,7 +35,7 @@ def pairs_in(row: Row) -> set[tuple[Any, ...]]:
 
 
 def rows() -> list[Row]:
-    """Synced BatchNorm has rows of its own, since a refusal of it would hide the other pairs."""
+    """Synced BatchNorm has rows of its own, since its refusal under `exact` would hide pairs."""
     draws = random.Random(0)
     every = [dict(zip(FEATURES, v, strict=True)) for v in itertools.product(*FEATURES.values())]
     missing, chosen = set().union(*map(pairs_in, every)), []
@@ -50,8 +50,8 @@ def rows() -> list[Row]:
     return plain + [row | {"sync_batchnorm": True} for row in synced]
 
 
-def is_refused(row: Row, on_gpus: bool) -> bool:
-    return row["sync_batchnorm"] and (row["parallel"] == "exact" or not on_gpus)
+def is_refused(row: Row) -> bool:
+    return row["sync_batchnorm"] and row["parallel"] == "exact"
 
 
 def overrides(row: Row, name: str, ranks: int, is_reference: bool = False) -> list[str]:

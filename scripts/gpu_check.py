@@ -6,6 +6,7 @@ share the device through gloo. On a CPU it runs at a tiny size.
 
 import argparse
 import json
+import math
 import multiprocessing
 import os
 import socket
@@ -32,7 +33,7 @@ ON_GPU = torch.cuda.is_available()
 STEPS = 60 if ON_GPU else 4
 SHORT = [f"schedule.length={STEPS}batches", "schedule.log_every=2batches"]
 SHORT += [] if ON_GPU else ["model.width=4"]
-EXACT = ["exact=true", "micro_batch_size=12", "model.dropout=0.2", "clip_grad_norm=1"]
+EXACT = ["exact=true", "model.dropout=0.2", "clip_grad_norm=1"]
 PHOTOS = [
     "dataset=image_folder",
     "dataset.root=photos",
@@ -45,6 +46,7 @@ RANKS = max(GPUS, 2)
 MANY = [f"launch.nproc={GPUS}"] if GPUS > 1 else SHARING
 FSDP = [*MANY, "parallel=fsdp", "parallel.min_block_size=100"]
 BY_KEYWORD = ["model._target_=gpu_parts.ByKeyword", "parallel.blocks=Noisy", "deterministic=true"]
+SIMCLR = ["experiment=simclr", "micro_batch_size=16", "schedule.validate_first=false"]
 _ANYWAY = "GPU_CHECK_ANYWAY"
 
 
@@ -76,9 +78,9 @@ def on_gpus(count: int, check: Callable[..., str], *arguments: Any) -> str:
 
 
 def pair(row: feature_pairs.Row) -> str:
-    needs_gpus(2, can_pretend=not row["sync_batchnorm"])
+    needs_gpus(2, can_pretend=True)
     many = [*feature_pairs.overrides(row, "many", RANKS), *MANY]
-    if feature_pairs.is_refused(row, on_gpus=True):
+    if feature_pairs.is_refused(row):
         assert evenstep(["train", *many]) == 1
         return "refused"
     if row["resume"]:
@@ -141,6 +143,15 @@ def agree(*runs: list[str]) -> str:
     return f"one hash, {hashes[0]}"
 
 
+def one_step_agrees(*runs: list[str]) -> str:
+    own = [*SHORT, "schedule.length=1batch", "lr=constant", "lr.warmup=null"]
+    norms = [
+        train(f"run{n}", *own, *each)["rows"][-1]["train/grad_norm"] for n, each in enumerate(runs)
+    ]
+    assert math.isclose(*norms, rel_tol=2e-3), norms  # cuDNN's convolutions use TF32
+    return f"gradient norms of {norms[0]:.5g} and {norms[1]:.5g}"
+
+
 def resumes(*overrides: str) -> str:
     own = [*SHORT, *overrides, "deterministic=true", callback("StopOnce")]
     train("broken", *own, status=75)
@@ -148,7 +159,7 @@ def resumes(*overrides: str) -> str:
     assert hashes[0] == hashes[1], hashes
     if "parallel=fsdp" in overrides:
         return "the unbroken run's hash"
-    assert evenstep(["replay", "whole", f"--step={STEPS}", "--tolerance=0"]) == 0
+    assert evenstep(["replay", "whole", "--tolerance=0"]) == 0
     return "the unbroken run's hash, and replay agrees"
 
 
@@ -207,7 +218,8 @@ CHECKS: dict[str, Callable[[], str]] = {
     "DDP": partial(learns, *MANY, "precision=fp16"),
     "FSDP, SGD and test_at_end": partial(resumes, *FSDP, "ema_decay=0.9", "test_at_end=true"),
     "FSDP's saves keep off GPU 0": partial(on_gpus, 2, learns, *FSDP, callback("OwnGpuOnly")),
-    "SyncBatchNorm": partial(on_gpus, 2, learns, *MANY, "sync_batchnorm=true"),
+    "BatchNorm over all ranks": partial(one_step_agrees, [], MANY),
+    "batch_loss on all ranks": partial(one_step_agrees, SIMCLR, [*SIMCLR, *MANY]),
     "two nodes and a kill": two_nodes,
     "a stuck rank is named": partial(
         on_gpus, 2, fails, "rank 1 made", *MANY, callback("Stuck"), "launch.stall_limit=60seconds"
@@ -221,6 +233,10 @@ CHECKS: dict[str, Callable[[], str]] = {
         agree, BY_KEYWORD, [*BY_KEYWORD, "parallel.activation_checkpointing=true"]
     ),
     "exact on 1 rank and on all": partial(agree, EXACT, [*EXACT, *MANY]),
+    "exact with FSDP": partial(agree, [*EXACT, *FSDP, "launch.nproc=1"], [*EXACT, *FSDP]),
+    "exact with compile": partial(
+        on_gpus, 1, agree, [*EXACT, "compile=true"], [*EXACT, "compile=true", *MANY]
+    ),
     "exact segmentation": partial(
         on_gpus,
         1,

@@ -40,7 +40,9 @@ def cli(capsys):
         capsys.readouterr()
         returned = main(list(map(str, arguments)))
         printed = capsys.readouterr()
-        assert returned == status, printed.out + printed.err
+        assert returned in (status if isinstance(status, tuple) else [status]), (
+            printed.out + printed.err
+        )
         return printed
 
     return run

@@ -1,6 +1,3 @@
-# @package _global_
 # Embeddings: a batch-hard triplet loss, and recall@1. Pair it with sampler=pk or triplet.
-micro_batch_size: 24  # the mining pool; fixed, so that it does not depend on the number of ranks
-task:
-  _target_: evenstep_lab.tasks.MetricLearning
-  margin: 0.2
+_target_: evenstep_lab.tasks.BatchHardTriplets
+margin: 0.2

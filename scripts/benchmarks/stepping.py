@@ -20,10 +20,13 @@ from evenstep.config.compose import compose
 from evenstep.config.request import read_request
 from evenstep.distributed.ranks import Joining, Ranks, join, torchrun_store
 from evenstep.runs.attempt import run_attempt
+from evenstep.tracking.losses import LossFile
 from evenstep.tracking.metrics_file import read_rows
+from evenstep.training.loss_meter import LossMeter
 
 from evenstep_lab.datasets import fashion_sample
 from evenstep_lab.models import SmallCNN
+from evenstep_lab.simclr import SimCLR
 
 _STEPS, _BATCH = 4000, 32
 _READY = torch.randn(_BATCH, 16), torch.zeros(_BATCH, dtype=torch.int64)
@@ -110,6 +113,47 @@ def one_layer(rounds: int) -> Result:
     return compare("A whole step of a one-layer model (microseconds)", timed, "bare loop", rounds)
 
 
+def loss_record(rounds: int) -> Result:
+    """What `losses.bin` adds, which is too little to show as a difference of two whole steps."""
+
+    def recording() -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            file = LossFile(Path(folder, "losses.bin"), ["train/loss"], 0, resumed=False)
+            meter, loss = LossMeter(Ranks(), "the loss", False), torch.tensor(1.0)
+            start = time.perf_counter()
+            for step in range(1, _STEPS + 1):
+                meter.add(step, loss, _BATCH, [])
+                if step % 20 == 0:
+                    meter.read_back()
+                    file.append([meter.take_history()])
+            return 1e6 * (time.perf_counter() - start) / _STEPS
+
+    timed = {
+        "reading back and writing its loss": recording,
+        "bare loop": lambda: 1e6 * _by_hand(one_layer_model(), [_READY] * _STEPS),
+    }
+    return compare("A step of a one-layer model (microseconds)", timed, "bare loop", rounds)
+
+
+class EachAlone(SimCLR):
+    """Plain accumulation: the same loss, within each micro-batch."""
+
+    mixes_records = True
+
+    def loss(self, model: nn.Module, batch: Any) -> Any:
+        return self.batch_loss(model, self.encode(model, batch))
+
+
+def batch_loss(rounds: int) -> Result:
+    own = ["experiment=simclr", *_quiet(24), "micro_batch_size=16", "schedule.log_every=4batches"]
+    own += ["schedule.validate_first=false"]
+    timed = {
+        "batch_loss": lambda: 1e3 * 128 / pace(trained(*own)),
+        "plain": lambda: 1e3 * 128 / pace(trained(*own, "task._target_=stepping.EachAlone")),
+    }
+    return compare("A step of SimCLR in 8 micro-batches (milliseconds)", timed, "plain", rounds)
+
+
 def two_ranks(rounds: int, what: str = "ddp") -> None:
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     subprocess.run([*torchrun, __file__, what, str(2 * rounds)], check=True)
@@ -144,6 +188,9 @@ def _ddp_on_each_rank(ranks: Ranks, rounds: int) -> None:
     ready = [((images - 0.286) / 0.353, labels) for images, labels in data][:steps]
     timed = {
         "evenstep, loading too": partial(_trained_on, ranks, *_quiet(steps)),
+        "with BatchNorm on each rank": partial(
+            _trained_on, ranks, *_quiet(steps), "micro_batch_size=24"
+        ),
         "by hand": lambda: (
             48 / _by_hand(nn.parallel.DistributedDataParallel(SmallCNN(10, 1)), ready)
         ),

@@ -1,8 +1,10 @@
 """The engine. Imports point one way; `docs/architecture.md` has the map."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from evenstep import user_code
 from evenstep.errors import UserError
 
 if TYPE_CHECKING:
@@ -11,6 +13,9 @@ if TYPE_CHECKING:
 
 __version__ = "0.3.0"
 __all__ = ["Steps", "UserError", "build", "load"]
+
+if user_code.COPY in os.environ:  # a rank, a worker or a cluster's job, which must run that code
+    user_code.watch_imports()
 
 # Imported on first use, since `--help` must not wait for torch.
 _HOMES = {"Steps": "training.own_loop", "build": "runs.notebook", "load": "runs.notebook"}

@@ -84,3 +84,14 @@ def with_values_at(state: Any, values: list[tuple[list[Any], Any]]) -> Any:
     """Puts values where the state holds None."""
     by_path = {tuple(path): value for path, value in values}
     return map_with_paths(state, lambda each: each is None, lambda at, _: by_path.get(tuple(at)))
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(value, note)
+    return found

@@ -56,7 +56,7 @@ def check_interface(instance: object, protocol: type, key: str) -> None:
     for name, value in _own_members(instance).items():
         alike = [each for each in absent if callable(members[each]) == callable(value)]
         meant = difflib.get_close_matches(name, alike, 1, _TYPO_SIMILARITY)
-        if meant and name not in members and not _is_read(instance, name):
+        if meant and name not in members and not is_read(instance, name):
             raise UserError(
                 f"{owner} defines {name}, which evenstep never uses. Did you mean {meant[0]}?\n"
                 f"Rename it to {meant[0]} or, if it is a helper of your own, to _{name}."
@@ -123,7 +123,7 @@ def _own_classes(instance: object) -> list[type]:
     return [c for c in type(instance).__mro__ if c.__module__.split(".")[0] not in _LIBRARIES]
 
 
-def _is_read(instance: object, name: str) -> bool:
+def is_read(instance: object, name: str) -> bool:
     """Whether its classes use the attribute themselves, as far as their source shows."""
     try:
         source = "".join(map(inspect.getsource, _own_classes(instance)))

@@ -19,7 +19,7 @@ CHECKS = {
     "task_weights": "weights that the task holds would be neither trained nor saved",
     "secrets": "the config spells out a password or a token",
     "best": "the best metric is not reported",
-    "ranks": "records are mixed within a micro-batch, whose size follows the number of ranks",
+    "ranks": "which records a loss sees together would follow the number of ranks",
 }
 # A job sets it from `accept`. A variable reaches readers, their threads and spawned workers alike.
 ACCEPTED = "EVENSTEP_ACCEPT"

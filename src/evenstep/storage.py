@@ -31,6 +31,15 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     sync_folder(path.parent)
 
 
+@contextmanager
+def writing_output(name: object) -> Iterator[None]:
+    """Around the writing of a file that a command was asked for."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"{name} cannot be written: {error.strerror}.") from error
+
+
 def link(source: Path, path: Path) -> None:
     """Replaces `path` with a second name of `source`, or with a copy where there are no links."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")

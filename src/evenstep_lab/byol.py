@@ -49,7 +49,7 @@ class TwoViews(Normalize):
         return (255 * (gain * images**gamma).clamp(0, 1)).round().byte()
 
 
-def _mlp(inputs: int, outputs: int) -> nn.Module:
+def projection_head(inputs: int, outputs: int) -> nn.Module:
     hidden = [nn.Linear(inputs, 256, bias=False), nn.BatchNorm1d(256), nn.ReLU()]
     return nn.Sequential(*hidden, nn.Linear(256, outputs))
 
@@ -66,8 +66,8 @@ class StudentAndTeacher(nn.Module):
         super().__init__()
         self.features = SmallCNN(1, channels=1, width=width).features
         self.pool = nn.Sequential(nn.AvgPool2d(3, 2), nn.Flatten())  # 7x7 becomes 3x3
-        self.projector = _mlp(3 * 3 * 4 * width, projection)
-        self.predictor = _mlp(projection, projection)
+        self.projector = projection_head(3 * 3 * 4 * width, projection)
+        self.predictor = projection_head(projection, projection)
         self.teacher = copy.deepcopy(self.student()).requires_grad_(False)
 
     def student(self) -> nn.Module:
@@ -78,32 +78,11 @@ class StudentAndTeacher(nn.Module):
         return self.pool(self.features(images))
 
 
-class BYOL:
-    """BYOL's loss and its teacher's update. Reports the accuracy of a nearest-neighbour vote.
-
-    Args:
-        momentum: The share of itself that the teacher keeps at first. It rises to 1 on a cosine.
-        neighbours: How many of the other validation images vote on an image's class.
-    """
+class NeighbourProbe:
+    """Scores features by a vote of each validation image's nearest neighbours on its class."""
 
     best_metric, best_mode = "val/knn_accuracy", "max"
-
-    def __init__(self, momentum: float = 0.9, neighbours: int = 10) -> None:
-        self.momentum, self.neighbours = momentum, neighbours
-
-    def loss(self, model: Any, batch: Any) -> tuple[torch.Tensor, int]:
-        views = torch.cat(batch)
-        guesses = model.predictor(model.projector(model(views)))
-        targets = model.teacher(views).roll(len(batch[0]), 0)  # those of the other view
-        return (1 - functional.cosine_similarity(guesses, targets)).sum(), len(batch[0])
-
-    @torch.no_grad()
-    def after_step(self, context: Context) -> None:
-        model: Any = context.model
-        share = (1 - self.momentum) * (1 + math.cos(math.pi * context.progress)) / 2
-        pairs = zip(model.teacher.parameters(), model.student().parameters(), strict=True)
-        for teacher, student in pairs:
-            teacher.lerp_(student, share)
+    neighbours = 10
 
     def predict(self, model: nn.Module, batch: Any) -> dict[str, torch.Tensor]:
         return {"embedding": functional.normalize(model(batch[0]).float())}
@@ -124,3 +103,29 @@ class BYOL:
             "knn_accuracy": float((votes == labels).float().mean()),
             "neighbours": Image.fromarray(sheet.byte().cpu().numpy()),
         }
+
+
+class BYOL(NeighbourProbe):
+    """BYOL's loss and its teacher's update. Reports the accuracy of a nearest-neighbour vote.
+
+    Args:
+        momentum: The share of itself that the teacher keeps at first. It rises to 1 on a cosine.
+        neighbours: How many of the other validation images vote on an image's class.
+    """
+
+    def __init__(self, momentum: float = 0.9, neighbours: int = 10) -> None:
+        self.momentum, self.neighbours = momentum, neighbours
+
+    def loss(self, model: Any, batch: Any) -> tuple[torch.Tensor, int]:
+        views = torch.cat(batch)
+        guesses = model.predictor(model.projector(model(views)))
+        targets = model.teacher(views).roll(len(batch[0]), 0)  # those of the other view
+        return (1 - functional.cosine_similarity(guesses, targets)).sum(), len(batch[0])
+
+    @torch.no_grad()
+    def after_step(self, context: Context) -> None:
+        model: Any = context.model
+        share = (1 - self.momentum) * (1 + math.cos(math.pi * context.progress)) / 2
+        pairs = zip(model.teacher.parameters(), model.student().parameters(), strict=True)
+        for teacher, student in pairs:
+            teacher.lerp_(student, share)

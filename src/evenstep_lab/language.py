@@ -46,6 +46,10 @@ class Text(Dataset[dict[str, torch.Tensor]]):
         start = record * self.stride
         return {"tokens": torch.tensor(self.content[start : start + self.context + 1]).long()}
 
+    def text_of(self, record: int) -> str:
+        """For `evenstep show`."""
+        return bytes(self[record]["tokens"].tolist()).decode(errors="replace")
+
 
 def _read(path: str | None) -> bytes:
     if path is None:

@@ -67,25 +67,25 @@ def _refuse_numbers(labels: torch.Tensor, validating: bool) -> None:
         )
 
 
-class MetricLearning:
-    """Trains the model's outputs as embeddings with a batch-hard triplet loss. Reports recall@1.
+class BatchHardTriplets:
+    """Trains the model's outputs as embeddings, mining in the whole batch. Reports recall@1.
 
     Args:
         margin: How much farther than the hardest positive the hardest negative should be.
     """
 
     best_metric, best_mode = "val/recall_at_1", "max"
-    mixes_records = True
 
     def __init__(self, margin: float = 0.2) -> None:
         self.margin = margin
 
-    def loss(self, model: nn.Module, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        """The summed loss, and the number of anchors.
+    def encode(self, model: nn.Module, batch: Any) -> dict[str, torch.Tensor]:
+        inputs, labels = batch
+        return {"embedding": functional.normalize(model(inputs).float()), "label": labels}
 
-        An anchor is a record with both a positive and a negative in the micro-batch.
-        """
-        embeddings, labels = self.predict(model, batch).values()
+    def batch_loss(self, model: nn.Module, encoded: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        """The summed loss, and the number of anchors: records with a positive and a negative."""
+        embeddings, labels = encoded["embedding"], encoded["label"]
         # In bf16, distances that are near each other would become equal.
         with torch.autocast("cuda" if labels.is_cuda else "cpu", enabled=False):
             distances = (2 - 2 * embeddings @ embeddings.T).clamp(min=1e-12).sqrt()
@@ -96,12 +96,8 @@ class MetricLearning:
         anchors = positive.any(1) & (~alike).any(1)
         return ((farthest - nearest + self.margin).relu() * anchors).sum(), anchors.sum()
 
-    def predict(self, model: nn.Module, batch: Any) -> dict[str, torch.Tensor]:
-        inputs, labels = batch
-        return {"embedding": functional.normalize(model(inputs).float()), "label": labels}
-
     # Outputs with a row per record are gathered from all ranks and passed to `metrics`.
-    evaluate = predict
+    evaluate = predict = encode
 
     def metrics(self, outputs: dict[str, torch.Tensor]) -> dict[str, float]:
         """Recall@1: the fraction of records whose nearest neighbour has the same label."""
@@ -111,3 +107,12 @@ class MetricLearning:
             similarity[torch.arange(len(queries)), queries] = -torch.inf
             hits += int((labels[similarity.argmax(1)] == labels[queries]).sum())
         return {"recall_at_1": hits / len(labels)}
+
+
+class MetricLearning(BatchHardTriplets):
+    """The same, but it mines within each micro-batch, which gives easier negatives."""
+
+    mixes_records = True
+
+    def loss(self, model: nn.Module, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.batch_loss(model, self.encode(model, batch))

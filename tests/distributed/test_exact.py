@@ -12,7 +12,16 @@ from torch.nn import functional
 from evenstep.distributed import exchange
 from evenstep.rng import seed_globals
 from evenstep.training import Sum
-from support.runs import assert_same_run, checkpoint, column, contents, rows, summary, weights
+from support.runs import (
+    assert_same_run,
+    checkpoint,
+    column,
+    contents,
+    read_json,
+    rows,
+    summary,
+    weights,
+)
 from toys.own import Blobs, StopAt, Stoppable, batches, node, own
 from toys.ranks import own_on_ranks
 
@@ -152,15 +161,15 @@ def table(**options):
 @pytest.mark.parametrize(
     ("model", "more", "said"),
     [
-        (node(table), "micro_batch_size=null", "needs micro_batch_size"),
-        (node(table), "compile=true", "compile=true"),
+        (node(table), "compile=true compile_mode=max-autotune", "max-autotune"),
+        (node(table), "parallel=fsdp train_step=sam", "train_step"),
         (node(table), "sync_batchnorm=true", "sync_batchnorm=true"),
         (node(table, sparse=True), "seed=0", "sparse=True"),
         (node(table, max_norm=1), "seed=0", "max_norm"),
     ],
 )
 def test_what_cannot_be_exact_is_refused(refused, model, more, said):
-    assert said in refused("plan", *own(model), *EXACT, more)
+    assert said in refused("plan", *own(model), *EXACT, *more.split())
 
 
 def test_the_cut_of_an_exact_run_cannot_change_at_a_resume(interrupted, refused):
@@ -171,7 +180,7 @@ def test_the_cut_of_an_exact_run_cannot_change_at_a_resume(interrupted, refused)
 def test_replay_checks_the_log_and_leaves_the_run_alone(cli):
     cli("train", *own(Awkward), *EXACT, RUN)
     before = contents("run")
-    assert "steps 5 to 8 from" in cli("replay", "run", "--step=7", "--save=step.pt").out
+    assert "steps 5 to 7 from" in cli("replay", "run", "--step=7", "--save=step.pt").out
     assert "steps 1 to 2 from the start" in cli("replay", "run", "--step=2").out
     assert contents("run") == before
     saved = torch.load("step.pt", weights_only=True)
@@ -182,6 +191,8 @@ def test_replay_checks_the_log_and_leaves_the_run_alone(cli):
     edited = rows("run", perf=True)
     edited[-1]["train/loss"] += 1e-12
     Path("run/metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in edited))
+    assert "At step 8, train/loss is" in cli("replay", "run", status=1).out
+    Path("run/losses.bin").unlink()  # as in an older run, which goes on to the next row
     assert "At step 8, train/loss is" in cli("replay", "run", "--step=7", status=1).out
     Path("run/metrics.jsonl").write_text("")
     assert "nothing was checked" in cli("replay", "run", "--step=7", status=1).out
@@ -204,9 +215,98 @@ def normed():
 
 @pytest.mark.slow
 def test_replay_cuts_the_batches_as_the_ranks_did_without_exact(cli):
-    overrides = (*own(normed), "schedule.log_every=1batch")
+    overrides = (*own(normed), "schedule.log_every=1batch", "sync_batchnorm=false")
     own_on_ranks(2, {"run": overrides})
     shutil.rmtree("run/checkpoints")
-    assert "All 8 loss(es)" in cli("replay", "run", "--step=8", "--tolerance=1e-5").out
+    alone = cli("replay", "run", "--step=8", "--tolerance=1e-5", "launch.nproc=1").out
+    assert "All 8 loss(es)" in alone
     cli("train", *overrides, "hydra.run.dir=one")
     assert column("one", "train/loss")[0] != pytest.approx(column("run", "train/loss")[0], 0.005)
+
+
+class Decoder(nn.Module):
+    """A small transformer of odd sizes. Its first features reach every block, twice a pass."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Linear(1, 14), nn.Linear(14, 3)
+        self.blocks = nn.ModuleList(
+            nn.TransformerDecoderLayer(14, 2, 37, batch_first=True) for _ in range(2)
+        )
+        self.norm, self.scale = nn.BatchNorm1d(14), nn.Parameter(torch.tensor(1.0))
+
+    def forward(self, inputs):
+        features = memory = self.embed(inputs[..., None])
+        for block in (*self.blocks, self.blocks[0]):
+            features = block(features, memory)
+        return self.scale * self.head(self.norm(features.mean(1)))
+
+
+def sharded():
+    stop, adamw = {"callbacks": {"stop": node(StopAt, step=3)}}, node("torch.optim.AdamW", lr=0.01)
+    made = {
+        "adamw": (Stoppable, adamw, "batch_size=20 ema_decay=0.7"),  # exact=true alone
+        "sgd": (Weighted, None, "batch_size=14 micro_batch_size=2 precision=bf16"),
+        "pairs": (
+            Pairs,
+            adamw,
+            "batch_size=12 micro_batch_size=2 parallel.activation_checkpointing=true",
+        ),
+    }
+    fixed = "exact=true parallel=fsdp parallel.blocks=TransformerDecoderLayer clip_grad_norm=0.1"
+    return {
+        name: (
+            *own(Decoder, task, optimizer=optimizer, name=name, top=stop),
+            *f"{fixed} {more} schedule.length=5batches schedule.log_every=2batches".split(),
+        )
+        for name, (task, optimizer, more) in made.items()
+    }
+
+
+class Pairs:
+    def encode(self, model, batch):
+        return {"left": model(batch[0]), "right": model(batch[0].flip(1))}
+
+    def batch_loss(self, model, encoded):
+        logits = model.scale * encoded["left"] @ encoded["right"].T
+        return functional.cross_entropy(logits, torch.arange(len(logits)), reduction="sum"), len(
+            logits
+        )
+
+
+@pytest.mark.slow
+def test_fsdp_has_the_same_bits_on_1_to_4_ranks_on_two_machines_and_resumed_on_others(cli):
+    pytest.importorskip("torchmetrics")
+    runs = sharded()
+    kinds = {4: ("four", "nodes"), 3: ("three", "broken"), 2: ("two", "broken")}
+    for ranks, own_kinds in kinds.items():
+        jobs = {f"{kind}_{name}": each for name, each in runs.items() for kind in own_kinds}
+        if ranks == 4:
+            jobs |= {f"ddp_nodes_{name}": (*each, "parallel=ddp") for name, each in runs.items()}
+        own_on_ranks(ranks, jobs)
+        assert not [path.read_text() for path in Path().glob("*.error")]
+    for name, overrides in runs.items():
+        cli("train", *overrides, f"hydra.run.dir={name}")
+        for kind in ("two", "three", "four", "nodes", "broken"):
+            assert summary(f"{kind}_{name}")["weights_hash"] == summary(name)["weights_hash"], (
+                kind,
+                name,
+            )
+            assert rows(f"{kind}_{name}") == rows(name)
+        assert len(read_json(f"broken_{name}/run.json")["sittings"]) == 2
+        replay = ("replay", f"broken_{name}", "--step=5")
+        assert "to the bit" in cli(*replay, "launch.nproc=1").out
+        if name == "adamw":
+            cli(*replay, "--tolerance=0", "launch.nproc=2")
+        cli("train", *overrides, "parallel=ddp", f"hydra.run.dir=ddp_{name}")
+        assert_same_run(f"ddp_nodes_{name}", f"ddp_{name}")
+
+
+@pytest.mark.slow
+def test_a_compiled_model_has_the_same_bits_on_1_and_2_ranks(cli):
+    # Micro-batches of 4, 4 and 2, so that one rank meets a shape first that the other meets second.
+    overrides = (*own(normed), "exact=true", "compile=true", "batch_size=10", "micro_batch_size=4")
+    overrides += ("schedule.length=4batches", "val_batch_size=16")
+    cli("train", *overrides, "hydra.run.dir=one")
+    own_on_ranks(2, {"two": overrides})
+    assert_same_run("two", "one")

@@ -307,12 +307,6 @@ def test_the_plan_names_the_blocks_that_it_finds_by_size(cli):
     assert "100% of the weights are in no block" in cli(*base).out
 
 
-class Scalar(Deep):
-    def __init__(self):
-        super().__init__()
-        self.scale = nn.Parameter(torch.tensor(1.0))
-
-
 class Table(Deep):
     def __init__(self):
         super().__init__()
@@ -322,11 +316,10 @@ class Table(Deep):
 @pytest.mark.parametrize(
     ("model", "overrides", "message"),
     [
-        (Deep, "exact=true micro_batch_size=2", "cannot be combined with exact=true"),
+        (Deep, "exact=true compile=true", "cannot be combined with compile=true"),
         (Deep, "parallel.blocks=Blok", "no class in the model"),
         (Deep, "launch.nproc=3 parallel.shard_ranks=2", "does not divide"),
         (Deep, "optimizer._target_=torch.optim.Adafactor ~optimizer.momentum", "another shape"),
-        (Scalar, "", "cannot shard scale"),
         (Table, "parallel.meta_init=true", "leaves table without values"),
     ],
 )

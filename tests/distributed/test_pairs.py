@@ -26,8 +26,8 @@ def test_the_list_holds_every_pair_and_synced_batchnorm_meets_every_value(pairs)
     values = [[(name, value) for value in own] for name, own in pairs.FEATURES.items()]
     for first, second in itertools.combinations(values, 2):
         for pair in itertools.product(first, second):
-            assert any({*pair} <= row.items() and not pairs.is_refused(row, False) for row in rows)
-    synced = [row for row in rows if row["sync_batchnorm"] and not pairs.is_refused(row, True)]
+            assert any({*pair} <= row.items() and not pairs.is_refused(row) for row in rows)
+    synced = [row for row in rows if row["sync_batchnorm"] and not pairs.is_refused(row)]
     met = {each for row in synced for each in row.items()}
     assert set(itertools.chain(*values)) - met == {("parallel", "exact")}
     assert len(rows) < 25
@@ -41,7 +41,7 @@ def test_each_pair_gives_the_one_rank_result_or_is_refused_before_training(cli, 
         runs |= {f"{name}+": runs[name]} if row["resume"] else {}
     own_on_ranks(2, runs)
     for name, row in rows.items():
-        if pairs.is_refused(row, on_gpus=False):
+        if pairs.is_refused(row):
             assert "sync_batchnorm=true" in Path(f"{name}.error").read_text()
             assert not Path(name, "metrics.jsonl").exists()
             continue

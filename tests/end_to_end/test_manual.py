@@ -1,7 +1,8 @@
-"""Runs the README's and the manual's commands and examples, shortened."""
+"""Runs the README's and the manual's commands and examples. A long run is stopped early."""
 
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,9 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 CANNOT_RUN = ("# on a cluster", "# downloads", "# needs")
 
 
+TIME_LIMIT = "launch.time_limit=2seconds"
+
+
 def blocks(page):
     return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
@@ -22,8 +26,12 @@ def blocks(page):
 def shortened(words, number):
     command = words[0]
     if command in ("train", "resume", "fork"):
-        words = [word for word in words if not word.startswith("schedule.length=")]
-        words.append(f"schedule.length={2 * number}batches")  # longer than the run before
+        if any(word.startswith("skip_steps=") for word in words):
+            return words
+        if not any(word.startswith("schedule.length=") for word in words):
+            words.append(f"schedule.length={2 * number}batches")  # longer than the run before
+        elif not {"schedule.length=20batches", "schedule.length=60batches"} & {*words}:
+            words.append(TIME_LIMIT)
     if command in ("train", "plan", "show", "check", "profile"):
         words.append("--config-dir=conf")
     return words + ["--seconds=1"] * (command == "profile")
@@ -54,7 +62,11 @@ def test_every_command_and_example_runs(cli, monkeypatch, page):
                 if program == "torchrun":
                     Process(*TORCHRUN, *words, "debug=smoke").finish()
                 elif program == "evenstep":
-                    printed = cli(*shortened(words, number)).out
+                    words = shortened(words, number)
+                    for path in Path().glob("*.py"):  # a new process would import them anew
+                        sys.modules.pop(path.stem, None)
+                    status = (0, 75) if TIME_LIMIT in words else int(line.endswith("# exits 1"))
+                    printed = cli(*words, status=status).out
                     put(target or "printed.txt", printed)
 
 

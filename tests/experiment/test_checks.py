@@ -418,6 +418,7 @@ def test_the_manual_lists_every_check():
 
 
 def test_records_that_are_mined_within_a_micro_batch_need_its_size_on_several_ranks(refused):
+    within = "task._target_=evenstep_lab.tasks.MetricLearning"
     assert "micro_batch_size=4" in refused(
-        "plan", *TOY, "task=metric_learning", "micro_batch_size=null", "launch.nproc=2"
+        "plan", *TOY, "task=metric_learning", within, "launch.nproc=2"
     )

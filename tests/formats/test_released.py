@@ -20,6 +20,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 from evenstep import Steps
 from evenstep.config.identity import NEUTRAL
@@ -44,6 +45,15 @@ def test_the_run_goes_on_with_the_same_records_and_losses(cli):
     assert [int(line.split()[2]) for line in table] == EXPECTED["records of step 4"]
     assert "at step 3" in cli("resume", "run").out
     assert column("run", "train/loss") == pytest.approx(EXPECTED["losses"], abs=1e-3)
+
+
+@pytest.mark.parametrize(("ranks", "syncs"), [(1, None), (2, False)])
+def test_batchnorm_stays_on_each_rank_in_a_run_that_had_several(cli, ranks, syncs):
+    metadata = read_json("run/run.json")
+    metadata["sittings"][0]["world_size"] = ranks
+    Path("run/run.json").write_text(json.dumps(metadata))
+    cli("resume", "run")
+    assert yaml.safe_load(Path("run/config.yaml").read_text())["sync_batchnorm"] is syncs
 
 
 def test_the_run_can_be_scored_reported_and_forked(cli):

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -186,11 +186,11 @@ def test_local_checkpoints_stay_until_the_mirrors_have_arrived(
 
 @pytest.mark.parametrize("asked", [False, True])
 def test_a_mirror_gets_only_the_runs_own_files_and_code_only_if_asked(cli, store, toy, asked):
-    put(".env", "KEY=\n"), put("run/notes.txt", "private"), put("run/media/talk.mp4", "private")
-    git = ["git", "-c", "user.name=me", "-c", "user.email=me@example.invalid"]
-    for command in (["init", "-q"], ["add", ".env"], ["commit", "-qm", "start"]):
-        subprocess.run(git + command, check=True)
-    put(".env", "KEY=private\n")
-    cli("train", *toy, f"checkpoint.remote={store.url}/a", f"checkpoint.remote_code={asked}", RUN)
+    put("run/notes.txt", "private"), put("run/media/talk.mp4", "private")
+    put(".env", "KEY=private\n"), put("unused.py", "KEY = 'private'\n")
+    put(f"hook{asked}.py", "class Hook:\n    def after_step(self, context): 'private'\n")
+    mirrored = (f"checkpoint.remote={store.url}/a", f"checkpoint.remote_code={asked}")
+    cli("train", *toy, *mirrored, f"+callbacks.own._target_=hook{asked}.Hook", RUN)
+    del sys.modules[f"hook{asked}"]
     leaks = [key for key, content in objects(store).items() if b"private" in content]
-    assert leaks == ["a/code.diff"] * asked
+    assert leaks == ["a/code/hookTrue.py"] * asked

@@ -19,6 +19,7 @@ if __name__ == "__main__":
     ranks = join(Joining(timeout=nccl_rules.TIMEOUT), torchrun_store())
     for name, (fields, trouble) in json.loads(Path(sys.argv[1]).read_text()).items():
         os.environ["TOY_TROUBLE"] = trouble
+        ranks.local_size = 2 if "nodes" in name else ranks.world_size  # as if on several machines
         try:
             run_attempt(Job(**fields), ranks, lambda _: os._exit(1))
         except SharedError as error:

@@ -15,7 +15,8 @@ TIMEOUT = 240  # as launch.collective_timeout, which must reach FSDP's groups to
 # torch's flight recorder then notes every collective, those of DDP and FSDP too.
 VARIABLES = {"TORCH_FR_BUFFER_SIZE": "500000"}
 _UNEVEN = ["gloo:all_to_all", "gloo:scatter"]  # whose inputs may differ between the ranks
-_NAMES = ["broadcast", "all_reduce", "all_gather", "all_gather_into_tensor", "all_to_all_single"]
+_NAMES = ["broadcast", "all_reduce", "all_gather", "all_to_all_single"]
+_NAMES += ["all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"]
 
 
 def refuse_strided_tensors():

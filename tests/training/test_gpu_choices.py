@@ -8,14 +8,12 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.nn import functional
 
-from evenstep.config.experiment import build_experiment
 from evenstep.distributed import exact
-from evenstep.runs.dry_run import dry_run
 from evenstep.training.gpu import kernel_options
 from evenstep.training.recompute import recompute
 from evenstep.training.step_config import StepConfig
 from support.runs import checkpoint, weights
-from toys.own import Stoppable, node, own
+from toys.own import own
 
 optim = torch.optim
 
@@ -81,24 +79,6 @@ def test_exact_stops_if_torch_has_worked_around_a_lack_of_memory(refused, monkey
 
 def lazy_norms():
     return nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d())
-
-
-class Projects(nn.Module, Stoppable):
-    def __init__(self):
-        super().__init__()
-        self.norm = nn.BatchNorm1d(3)
-
-    def logits(self, model, inputs):
-        return self.norm(model(inputs))
-
-
-def test_sync_batchnorm_converts_a_lazy_layer_and_a_tasks_own():
-    for factory in dry_run(
-        [*own(node(lazy_norms), Projects), "sync_batchnorm=true", "launch.nproc=2"]
-    ):
-        roots = build_experiment(factory, only_to_plan=True).modes.roots
-    assert type(roots[""][1]) is type(roots["task"].norm) is nn.SyncBatchNorm
-    assert roots[""](torch.randn(5, 4)).shape == (5, 3)
 
 
 def test_the_segmentation_loss_asks_for_no_sum_over_pixels_which_a_gpu_cannot_repeat():

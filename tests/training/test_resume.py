@@ -258,7 +258,7 @@ def test_a_fork_of_the_weights_alone_starts_at_step_0_with_what_fits(cli, refuse
     assert torch.equal(weights("run")["body.0.weight"], weights("parent")["body.0.weight"])
 
 
-def test_a_run_records_its_commit_its_diff_and_its_packages(cli):
+def test_a_run_records_its_commit_and_its_packages(cli):
     def git(*arguments):
         identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
         return subprocess.check_output(["git", *identity, *arguments], text=True).strip()
@@ -268,5 +268,5 @@ def test_a_run_records_its_commit_its_diff_and_its_packages(cli):
     Path("notes.txt").write_text("new\n")
     cli("train", *TOY, "hydra.run.dir=run")
     assert read_json("run/run.json")["sittings"][0]["git_commit"] == git("rev-parse", "HEAD")
-    assert "+new" in Path("run/code.diff").read_text()
+    assert read_json("run/run.json")["sittings"][0]["git_dirty"]
     assert f"torch=={torch.__version__.partition('+')[0]}" in Path("run/packages.txt").read_text()

@@ -6,37 +6,18 @@ import zipfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from evenstep.checkpoints.shard_files import ShardFolder
+from evenstep.checkpoints.state import Checkpoint
 from evenstep.errors import UserError, nearest
+from evenstep.migrate import updated_checkpoint
 from evenstep.serialization import load, with_numpy, without_numpy
 from evenstep.storage import link, replacing, require_format
 
 FORMAT = 3
-# What later formats added, as an earlier checkpoint would have it.
-_ADDED: dict[str, Any] = {
-    "numpy": [],
-    "buffers": {},
-    "optimizer_layout": None,
-    "train_weights": None,
-    "overflow": None,
-    "data": {},
-    "added_peaks": [0, []],
-    "optimizers": {},
-    "phases": {},
-    "frozen": None,
-    "in_eval": None,
-    "callbacks": {},
-    "weights_hash": None,
-    "left_out": {},
-    "stopped": False,
-    "plateau": [],
-    "shards": None,
-    "task_left_out": {},
-}
 WEIGHTS = ("model", "ema", "task")  # the keys of state dicts of modules
 SHARDS = "shards"  # the folder that has a folder of shards for each save under FSDP
 
@@ -45,7 +26,7 @@ class DamagedCheckpoint(UserError):
     pass
 
 
-def read_checkpoint(path: Path, verify: bool = True, only_weights: bool = False) -> dict[str, Any]:
+def read_checkpoint(path: Path, verify: bool = True, only_weights: bool = False) -> Checkpoint:
     """Its tensors are mapped from the file, or else `Stored`. `in_memory` reads both kinds.
 
     With `only_weights`, a file that holds all the weights needs no shards.
@@ -63,15 +44,15 @@ def read_checkpoint(path: Path, verify: bool = True, only_weights: bool = False)
     except Exception as error:  # a flipped bit can surface as nearly anything
         raise DamagedCheckpoint(f"{path} is damaged.") from error
     require_format(path, state, FORMAT)
-    state = _ADDED | state
+    state = updated_checkpoint(state)
     state = with_numpy(state, state.pop("numpy"))
     if (shards := state["shards"]) is None:
-        return state
+        return cast(Checkpoint, state)
     folder = ShardFolder(path.parent / SHARDS / Path(shards["folder"]).name)
     is_needed = not only_weights or any(at[0] in WEIGHTS for at, *_ in shards["tensors"])
     if verify and is_needed and (damaged := folder.first_damaged(shards["files"])):
         raise DamagedCheckpoint(f"{path} needs {damaged}, which is missing or damaged.")
-    return folder.attach(state)
+    return cast(Checkpoint, folder.attach(state))
 
 
 def _unpickling_message(path: Path) -> str:
@@ -104,6 +85,19 @@ class Checkpoints:
     def named_or_best(self, name: str | None) -> Path:
         """With no name, `best.pt` if there is one, and else `last.pt`."""
         return self.named(name or ("best" if self.best.exists() else "last"))
+
+    def readable(self) -> dict[Path, Checkpoint]:
+        """In the order of their steps. Their checksums are not verified."""
+        found = {}
+        for path in sorted(self.folder.glob("*.pt")):
+            with suppress(DamagedCheckpoint):
+                found[path] = read_checkpoint(path, verify=False)
+        return dict(sorted(found.items(), key=lambda each: each[1]["step"]))
+
+    def fingerprints(self) -> dict[str, Any]:
+        """What the latest says of the run's data and its order. Empty if there is none."""
+        states = list(self.readable().values())
+        return states[-1]["stream"] | states[-1]["data"] if states else {}
 
     def save(self, state: dict[str, Any], as_best: bool, as_last: bool) -> None:
         """A step that is both is written once."""

@@ -57,8 +57,9 @@ def without_unchanged(
     return state
 
 
-def completed(state: dict[str, Any], modules: Mapping[str, nn.Module]) -> dict[str, Any]:
+def completed(saved: Mapping[str, Any], modules: Mapping[str, nn.Module]) -> dict[str, Any]:
     """Takes what was left out from the modules, which must be as they were built."""
+    state = dict(saved)
     for owner, module in modules.items():
         if not (left_out := state.get(LEFT_OUT[owner])):
             continue

@@ -3,7 +3,7 @@
 Where all ranks see the file, each reads its own part, by memory map. Otherwise rank 0 sends it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import distributed as dist
 
 from evenstep.checkpoints.files import WEIGHTS, read_checkpoint
 from evenstep.checkpoints.shard_files import Stored, is_tensor_or_stored
+from evenstep.checkpoints.state import Layout
 from evenstep.containers import map_with_paths
 from evenstep.distributed.ranks import Ranks
 from evenstep.dtensors import empty_sharded, is_dtensor, local, own_rows
@@ -21,23 +22,29 @@ from evenstep.modules.roots import Roots, by_checkpoint_key, parameter_names
 _SMALL = 1024  # elements. Such a tensor travels with the rest of the state
 
 State = dict[str, Any]
-Layout = list[list[str]]  # the names of each group's parameters
 
 
 def for_this_rank(
-    state: State | None, path: Path | None, ranks: Ranks, roots: Roots, old_layout: Layout
+    saved: Mapping[str, Any] | None,
+    path: Path | None,
+    ranks: Ranks,
+    roots: Roots,
+    old_layout: Layout,
 ) -> State:
     """A collective. Only rank 0 needs the `state`, and the `path` if it was read from one file.
 
     `old_layout` stands in for the optimizer's layout, which a checkpoint of format 1 lacks.
     """
+    state = None if saved is None else dict(saved)
     own = state if ranks.world_size == 1 else _read_by_all(state, path, ranks)
     is_sent = own is None
     if own is None:
         outline = map_with_paths(state, _is_large, lambda _, each: _on_meta(each))
         received = ranks.broadcast(outline)
         own = state or received
-    like = _sharded_like(own, roots, old_layout)
+    if own.get("optimizer") is not None and own["optimizer_layout"] is None:
+        own = own | {"optimizer_layout": old_layout}
+    like = _sharded_like(own, roots)
 
     def place(at: list[Any], value: Stored | torch.Tensor) -> torch.Tensor:
         model, is_own = like(at, value), isinstance(value, Stored)
@@ -67,7 +74,7 @@ def _read_by_all(state: State | None, path: Path | None, ranks: Ranks) -> State 
         return None
     if not ranks.is_rank_zero:
         try:
-            state = read_checkpoint(Path(found[0]), verify=False)
+            state = dict(read_checkpoint(Path(found[0]), verify=False))
         except UserError:
             state = None
     return None if ranks.all_reduce_max([stamp(state) != found[1]])[0] else state
@@ -89,9 +96,7 @@ def _sent(value: torch.Tensor, ranks: Ranks) -> torch.Tensor:
     return tensor
 
 
-def _sharded_like(
-    state: State, roots: Roots, old_layout: Layout
-) -> Callable[[list[Any], Any], Any]:
+def _sharded_like(state: State, roots: Roots) -> Callable[[list[Any], Any], Any]:
     """For a tensor of the state: the DTensor that it is to be sharded like, or None."""
     parameters = {names[0]: parameter for parameter, names in parameter_names(roots).items()}
     if not any(map(is_dtensor, parameters.values())):
@@ -104,7 +109,7 @@ def _sharded_like(
     others = [(("optimizers", name), each) for name, each in state.get("optimizers", {}).items()]
     for prefix, own in [((), state), *others]:
         if own.get("optimizer") is not None:
-            layout = own["optimizer_layout"] or old_layout
+            layout = own["optimizer_layout"]
             numbers = (n for group in own["optimizer"]["param_groups"] for n in group["params"])
             names = (name for group in layout for name in group)
             for place, (number, name) in enumerate(zip(numbers, names, strict=False)):

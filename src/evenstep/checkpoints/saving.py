@@ -10,7 +10,7 @@ import sys
 import threading
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -112,12 +112,12 @@ class Saver:
             )
 
     def start(
-        self, state: Callable[[], dict[str, Any]], best: Any, as_best: bool, as_last: bool
+        self, state: Callable[[], Mapping[str, Any]], best: Any, as_best: bool, as_last: bool
     ) -> None:
         """Every rank calls it, after `wait`. `best` is for the summary."""
         if not (self.is_sharded or self.is_writer):
             return
-        found, name = state(), ""
+        found, name = dict[str, Any](state()), ""
         if self.is_sharded:
             name = self.ranks.broadcast(f"step-{found['step']}-{uuid.uuid4().hex[:8]}")
             found = map_tensors(found, _sharded_by_rows_or_whole)
@@ -177,12 +177,7 @@ class Saver:
         )
         self.checkpoints.save(state, as_best, as_last)
         self.checkpoints.remove_unused_shards()
-        if as_last:
-            self.tracker.weights_hash = state["weights_hash"]
-        self.tracker.has_checkpoint = True  # a resume refuses if it then finds none
-        self.tracker.flush(
-            summary | {"has_checkpoint": True, "weights_hash": self.tracker.weights_hash}
-        )
+        self.tracker.note_saved(summary, state["weights_hash"], as_last)
         if self.mirror is not None:
             self.mirror.request(self.checkpoints.files_to_mirror())
 

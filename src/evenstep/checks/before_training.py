@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from evenstep.checks.collectives import check_collectives
 from evenstep.checks.packing import check_packing
 from evenstep.checks.records import check_repeatable
 from evenstep.checks.samples import Sample, read_sample, spread_over
-from evenstep.checks.sums import SumsCheck
+from evenstep.checks.sums import SumsCheck, check_batch_loss_sums
 from evenstep.config.experiment import Experiment
 from evenstep.rng import preserved_generators
 from evenstep.sources.kinds import is_iterable
@@ -35,8 +36,10 @@ def check_before_training(experiment: Experiment, tries_the_model: bool = True) 
         val = _validation_sample(experiment, train)
         if not tries_the_model:
             return Findings(notes)
+        check_collectives(experiment, train)
         sums = SumsCheck(experiment, train, val)
         sums.run()
+        check_batch_loss_sums(experiment, train)
         check_packing(experiment, (val or train).feed)
     return Findings(notes, sums)
 

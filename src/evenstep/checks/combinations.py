@@ -54,6 +54,31 @@ def _cannot_skip_parameters(settings: Settings, _roots: Sequence[nn.Module]) -> 
 
 _EXACT = _key("exact")
 _FSDP = Feature("parallel=fsdp", lambda settings, _: settings.parallel.kind == "fsdp")
+_EXACT_FSDP = Feature(
+    "exact=true under parallel=fsdp",
+    lambda settings, _: settings.exact and settings.parallel.kind == "fsdp",
+)
+_TUNING = Feature(
+    "compile_mode=max-autotune",
+    lambda settings, _: settings.compile and "autotune" in str(settings.compile_mode),
+)
+_OLD_COMPILER = Feature(
+    "compile=true before torch 2.10",
+    lambda settings, _: settings.compile and torch.__version__ < "2.10",
+)
+_HALF_WEIGHTS = Feature(
+    "parallel.half_weights=true", lambda settings, _: settings.parallel.half_weights
+)
+_TRAIN_STEP = Feature("a train_step", lambda settings, _: settings.train_step)
+_LANES = Feature("dataset.lanes", lambda settings, _: settings.dataset.lanes)
+_NOT_ELEMENTWISE = _optimizer(
+    "an optimizer that is fused, Muon, Adafactor or not torch's",
+    lambda kind, node: (
+        node.get("fused")
+        or not getattr(kind, "__module__", "").startswith("torch.optim")
+        or getattr(kind, "__name__", "") in ("Muon", "Adafactor")
+    ),
+)
 _SPARSE = Feature(
     "an embedding with sparse=True", lambda _, roots: any(map(sparse_embeddings, roots))
 )
@@ -73,12 +98,17 @@ _EMA_AND_MODES = _with_ema(
 _EMA_AND_TYPES = _with_ema("ema_decay and weights that are not fp32", _has_other_weights)
 
 REFUSED = [
-    (_EXACT, _key("compile"), "Each rank would tune kernels of its own"),
+    (_EXACT, _TUNING, "Each rank would tune kernels of its own"),
+    (_EXACT, _OLD_COMPILER, "Its compiler has no deterministic mode"),
     (_EXACT, _key("sync_batchnorm"), "Its statistics would follow the ranks"),
     (_EXACT, _SYNCED_LAYER, "Its statistics would follow the ranks"),
     (_EXACT, _SPARSE, "Sparse gradients cannot be summed in a fixed order"),
     (_EXACT, _MAX_NORM, "It edits its weight on one rank only"),
-    (_FSDP, _EXACT, "FSDP sums gradients in an order of its own"),
+    (_EXACT_FSDP, _key("compile"), "One rank would compile other graphs than several do"),
+    (_EXACT_FSDP, _HALF_WEIGHTS, "One rank does not gather its weights, and would keep their type"),
+    (_EXACT_FSDP, _NOT_ELEMENTWISE, "It would round by how the weights are sharded"),
+    (_EXACT_FSDP, _TRAIN_STEP, "Its norms would round by how the weights are sharded"),
+    (_EXACT_FSDP, _LANES, "The micro-batches are dealt in turn, and a lane stays with one rank"),
     (_FSDP, _key("channels_last"), "FSDP cannot split weights of that layout"),
     (_FSDP, _UNUSED, "It would sum the gradient of such a parameter wrongly"),
     (_FSDP, _SPARSE, "FSDP cannot reduce sparse gradients"),

@@ -12,13 +12,13 @@ from evenstep.clock.plan import Event
 from evenstep.clock.ramp import RampRuler
 from evenstep.clock.schedulers import TorchScheduler
 from evenstep.config.experiment import Experiment
+from evenstep.distributed.batch_norm import batch_norms
 from evenstep.distributed.exact import shares_of
 from evenstep.distributed.tree import walk
 from evenstep.sources.kinds import is_iterable, length_of
 from evenstep.sources.labels import classes_of
 from evenstep.sources.unlabelled import describe_inputs
 from evenstep.training.best import Best
-from evenstep.training.gpu import BATCH_NORMS
 from evenstep.training.task import phases_of
 
 _FEW_STEPS = 20
@@ -145,37 +145,49 @@ def _module_notes(experiment: Experiment) -> list[str]:
 
 
 def _notes(experiment: Experiment) -> list[str]:
-    modules, found = list(experiment.model.modules()), []
-    if any(isinstance(each, BATCH_NORMS) for each in modules):
-        found.append("BatchNorm")
-    if any(isinstance(each, _DROPOUTS) and each.p > 0 for each in modules):
-        found.append("dropout")
-    if not found or experiment.factory.world_size == 1 or experiment.settings.micro_batch_size:
+    settings, roots = experiment.settings, experiment.modes.roots.values()
+    if experiment.factory.world_size == 1:
         return []
-    return [
-        f"With {' and '.join(found)}, the weights depend on the number of ranks. "
-        "Set micro_batch_size to leave only rounding, and exact=true to remove that too."
-    ]
+    notes, has_norms = [], any(map(batch_norms, roots))
+    if has_norms and settings.sync_batchnorm == bool(settings.micro_batch_size):
+        notes.append(
+            f"With sync_batchnorm={str(settings.sync_batchnorm).lower()}, BatchNorm's batch, and "
+            "so what is learned, depends on the number of ranks."
+        )
+    elif has_norms and settings.syncs_batchnorm:
+        notes.append("BatchNorm takes its statistics over the whole batch, on all ranks together.")
+    has_dropout = any(
+        isinstance(m, _DROPOUTS) and m.p > 0 for root in roots for m in root.modules()
+    )
+    if has_dropout and not settings.micro_batch_size:
+        notes.append(
+            "Dropout's masks follow the number of ranks, as they follow a seed. With "
+            "micro_batch_size or exact=true they do not."
+        )
+    return notes
 
 
 def _exact_notes(experiment: Experiment) -> list[str]:
     settings, factory, notes = experiment.settings, experiment.factory, []
     if settings.cudnn_benchmark and (settings.exact or settings.deterministic):
         notes.append("cudnn_benchmark is off, since its choice of kernels is not repeatable.")
-    if not settings.exact or settings.micro_batch_size is None:
+    if not settings.exact:
         return notes
-    shares = shares_of(settings.batch_size, settings.micro_batch_size, factory.world_size)
-    # While it accumulates, or else while it exchanges: what it sends and what it receives.
-    walks = [walk(each, sum(map(len, shares))) for each in shares]
-    received = sum(len(nodes) for nodes, _ in walks) / factory.world_size
-    copies = max(max(held, len(nodes) + received) for nodes, held in walks) - 1
+    counts = list(map(len, experiment.pipeline.stream.slicing.sizes(settings.batch_size)))
+    total = sum(counts)
+    if factory.shards > 1:  # a rank holds partial sums of its own slice
+        copies = (walk(range(total), total)[1] - 1) / factory.shards
+    else:  # while it accumulates, or else while it exchanges: what it sends and what it receives
+        walks = [walk(share, total) for share in shares_of(counts)]
+        received = sum(len(nodes) for nodes, _ in walks) / factory.world_size
+        copies = max(max(held, len(nodes) + received) for nodes, held in walks) - 1
     size = sum(each.nbytes for each in experiment.grouping.names if each.requires_grad) / 2**20
     threads = " Each rank computes on one thread." if factory.ranks.device.type == "cpu" else ""
     return [
         *notes,
-        "exact: the bits are the same on any number of ranks. That takes up to "
-        f"{copies * size:,.2f} MiB more on each, which is {copies:.3g}x the "
-        f"gradient.{threads}",
+        f"exact: the bits are the same on any number of ranks, with {total} micro-batch(es) of "
+        f"{settings.micro_batch_size}. That takes up to {copies * size:,.2f} MiB more on each, "
+        f"which is {copies:.3g}x the gradient.{threads}",
     ]
 
 

@@ -1,5 +1,7 @@
 """Checks that need the data or the model, made before the first step."""
 
+from itertools import zip_longest
+
 import torch
 from torch import nn
 
@@ -10,6 +12,7 @@ from evenstep.clock import Plateau
 from evenstep.config.experiment import Experiment
 from evenstep.config.instantiate import target_of
 from evenstep.config.trial import Trial, trial_forward
+from evenstep.distributed.batch_norm import batch_norms
 from evenstep.errors import SharedError, UserError
 from evenstep.interfaces import class_name, original, overrides
 from evenstep.modules.first_weights import is_on_meta
@@ -22,7 +25,7 @@ from evenstep.training.gpu import BATCH_NORMS
 from evenstep.training.held_metrics import metrics_in
 from evenstep.training.optimization import needs_closure
 from evenstep.training.optimizer_specs import check_phases
-from evenstep.training.task import can_evaluate, module_of, phases_of
+from evenstep.training.task import can_evaluate, has_batch_loss, module_of, phases_of
 
 
 def preflight(experiment: Experiment) -> None:
@@ -34,6 +37,7 @@ def preflight(experiment: Experiment) -> None:
     _check_modules(experiment)
     _check_task_weights(experiment)
     _check_mixing(experiment)
+    _check_skip_steps(experiment)
     _check_sync_batchnorm(experiment)
     check_can_shard(experiment.modes.roots, experiment.blocks, experiment.factory)
     _check_batch_norm_on_one_record(experiment)
@@ -119,28 +123,38 @@ def _check_task_weights(experiment: Experiment) -> None:
             )
 
 
+def _check_skip_steps(experiment: Experiment) -> None:
+    total = experiment.plan.total_steps
+    for first, _ in experiment.settings.skip_steps:
+        if first > total:
+            raise UserError(f"skip_steps has step {first:,}, but the run has {total:,}. Remove it.")
+
+
 def _check_mixing(experiment: Experiment) -> None:
-    mixes = experiment.pipeline.feed.augment.mixes_records or experiment.task.mixes_records
+    task = experiment.task
+    mixes = experiment.pipeline.feed.augment.mixes_records or (
+        task.mixes_records and not has_batch_loss(task)
+    )
     if mixes and experiment.factory.world_size > 1 and experiment.settings.micro_batch_size is None:
         share = -(-experiment.settings.batch_size // experiment.factory.world_size)
         refuse(
             "ranks",
             "records are mixed or mined within a micro-batch, so the run would depend on the "
-            f"number of ranks.\nFix its size, as in micro_batch_size={share}",
+            f"number of ranks.\nFix its size, as in micro_batch_size={share}. A loss that "
+            "compares records can see the whole batch, as encode and batch_loss.",
         )
 
 
 def _check_sync_batchnorm(experiment: Experiment) -> None:
-    factory, slicing = experiment.factory, experiment.pipeline.stream.slicing
-    if not experiment.settings.sync_batchnorm:
+    if not experiment.settings.syncs_batchnorm or experiment.factory.world_size == 1:
         return
-    if any(len({*map(len, slicing.sizes(n))}) > 1 for n in experiment.plan.ruler.batch_sizes):
-        raise UserError(
-            "sync_batchnorm=true needs as many micro-batches on every rank.\nMake batch_size a "
-            "multiple of micro_batch_size times the ranks, with schedule.last_batch=carry."
-        )
-    if factory.world_size > 1 and factory.ranks.device.type == "cpu":
-        raise UserError("sync_batchnorm=true needs GPUs on several ranks. Set launch.nproc=1.")
+    for root in experiment.modes.roots.values():
+        for name, layer in batch_norms(root).items():
+            if isinstance(layer, torch.jit.ScriptModule) and layer.training:
+                raise UserError(
+                    f"{name} is TorchScript, so its statistics cannot be taken over the whole "
+                    "batch.\nUse the plain module, or set micro_batch_size."
+                )
 
 
 def _check_batch_norm_on_one_record(experiment: Experiment) -> None:
@@ -148,6 +162,9 @@ def _check_batch_norm_on_one_record(experiment: Experiment) -> None:
     factory, pipeline, ruler = experiment.factory, experiment.pipeline, experiment.plan.ruler
     slicing = pipeline.stream.slicing
     sizes = [n for batch in ruler.batch_sizes for rank in slicing.sizes(batch) for n in rank]
+    if experiment.settings.syncs_batchnorm:
+        passes = (zip_longest(*slicing.sizes(batch), fillvalue=0) for batch in ruler.batch_sizes)
+        sizes = [sum(together) for of_step in passes for together in of_step]
     if 1 not in sizes or not any(isinstance(m, BATCH_NORMS) for m in experiment.model.modules()):
         return
     if is_on_meta(experiment.model):

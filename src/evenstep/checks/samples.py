@@ -33,6 +33,10 @@ class Sample:
         micro_batch = self.micro_batch(slots, start)
         return self.feed.deliver(self.collated(micro_batch, slots), micro_batch)[1]
 
+    def small_batch(self) -> Any:
+        """A few of its records, and no more than a micro-batch may have."""
+        return self.batch([n % len(self.records) for n in range(min(self.feed.largest_batch, 4))])
+
     def micro_batch(self, slots: Sequence[int], start: int = 0) -> MicroBatch:
         records = np.array(self.records)[list(slots)]
         return MicroBatch(range(start, start + len(records)), records, start)

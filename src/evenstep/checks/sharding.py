@@ -30,11 +30,8 @@ def check_can_shard(roots: Roots, blocks: Blocks, factory: Factory) -> None:
 def _check_parameters(roots: Roots, blocks: Blocks) -> None:
     dtypes: dict[str, torch.dtype] = {}
     for parameter, (name, *_) in parameter_names(roots).items():
-        if parameter.ndim == 0:
-            raise UserError(
-                f"parallel=fsdp cannot shard {name}, which has no dimension.\n"
-                "Give it the shape (1,), as in nn.Parameter(torch.ones(1))."
-            )
+        if parameter.ndim == 0:  # it stays whole
+            continue
         block = next((each for each in blocks if is_under(name, (each,))), "")
         if parameter.requires_grad and dtypes.setdefault(block, parameter.dtype) != parameter.dtype:
             raise UserError(

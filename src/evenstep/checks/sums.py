@@ -7,8 +7,9 @@ like the other, so they are compared in rounds, on as many draws on both sides, 
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,6 +20,7 @@ from evenstep.interfaces import class_name, overrides
 from evenstep.refusals import accepted, refuse
 from evenstep.training import Task
 from evenstep.training.gpu import BATCH_NORMS
+from evenstep.training.task import has_batch_loss
 
 # A round counts 1 if the value stays level, and -2 if not. Even a Cauchy sum seldom gets to 10.
 _IS_A_MEAN, _IS_A_SUM, _MOST_ROUNDS = 10, -6, 60
@@ -49,7 +51,7 @@ class SumsCheck:
     def run(self, searches: bool = False) -> None:
         """With `searches`, it goes through the sample for records whose values are not zero."""
         task, before, self.undecided = self.experiment.task, self.undecided, set()
-        if task.mixes_records or "sums" in accepted():
+        if task.mixes_records or has_batch_loss(task) or "sums" in accepted():
             return
         with Trial.of(self.experiment) as trial:
             self._try(self.train, lambda *at: _losses(trial, self.train, *at), before, searches)
@@ -124,6 +126,30 @@ class SumsCheck:
             'weight itself.\nAdd up with .sum() or reduction="sum", with the count as the weight. '
             f"If you have only the mean, {fix}",
         )
+
+
+def check_batch_loss_sums(experiment: Experiment, train: Sample) -> None:
+    """A contrastive mean grows only with the logarithm of its rows, so a sum is far from it."""
+    task: Any = experiment.task
+    if not (has_batch_loss(task) and train.records):
+        return
+    found = []
+    with Trial.of(experiment) as trial, suppress(Exception):  # any other mistake shows later
+        task, model = trial.task, trial.forward.model
+        trial.modes.train()
+        with trial.calling(0, autocasts=True):
+            rows = task.encode(model, train.small_batch())
+            for times in (4, 32):
+                repeated = {name: torch.cat([each] * times) for name, each in rows.items()}
+                found.append(_Value(*map(float, task.batch_loss(model, repeated)[:2])))
+    if len(found) == 2 and found[0].total and found[1].weight > 7 * found[0].weight:
+        if 0.5 < found[1].total / found[0].total < 3:
+            refuse(
+                "sums",
+                f"{class_name(task)}.batch_loss returns a mean, which would be divided by its "
+                "weight again.\nUse reduction='sum', or return from_mean(loss, weight), with "
+                "`from evenstep.training import from_mean`.",
+            )
 
 
 def _losses(trial: Trial, sample: Sample, slots: Sequence[int], seed: int) -> dict[str, _Value]:

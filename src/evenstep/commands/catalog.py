@@ -2,6 +2,7 @@
 
 from evenstep.commands import (
     check,
+    diff,
     evaluate,
     export,
     fork,
@@ -28,6 +29,7 @@ COMMANDS = {
     "export": export.COMMAND,
     "show": show.COMMAND,
     "replay": replay.COMMAND,
+    "diff": diff.COMMAND,
     "check": check.COMMAND,
     "profile": profile.COMMAND,
     "report": report.COMMAND,

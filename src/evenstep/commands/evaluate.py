@@ -34,7 +34,7 @@ def evaluate(options: argparse.Namespace, arguments: list[str]) -> int:
             continue
         records = sum(int(n) for name, n in scores.items() if name.endswith("/records"))
         print(f"{path.name}, of step {step}, on {records:,} records")
-        print(scores_text(scores, "test" if options.split == "test" else "val"))
+        print(scores_text(scores, options.split if options.split in ("test", "train") else "val"))
         if predictions:
             print(f"The predictions are in {predictions}")
     return 0
@@ -48,10 +48,10 @@ COMMAND = Command(
         "run": RUN,
         "--split": {
             "default": "val",
-            "help": "val (default), test, or a name in dataset.extra_val",
+            "help": "val (default), test, train, or a name in dataset.extra_val",
         },
         "--checkpoint": CHECKPOINT,
-        "--predictions": {"metavar": "CSV", "help": "write a row for each record"},
+        "--predictions": {"metavar": "CSV", "help": "write a row for each record, with its loss"},
         "--json": switch("print the scores as JSON"),
     },
 )

@@ -13,6 +13,7 @@ from evenstep.commands.help import OVERRIDES, overview
 from evenstep.errors import UserError, nearest
 from evenstep.launch.failures import report
 from evenstep.secret_values import scrubbing
+from evenstep.user_code import watch_imports
 
 
 def run() -> None:
@@ -32,6 +33,7 @@ def run() -> None:
 
 
 def main(arguments: list[str]) -> int:
+    watch_imports()
     try:
         with redirect_stdout(scrubbing(sys.stdout)), redirect_stderr(scrubbing(sys.stderr)):
             return _dispatch(arguments)

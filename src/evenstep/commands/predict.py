@@ -16,7 +16,7 @@ def predict(options: argparse.Namespace, arguments: list[str]) -> int:
     from evenstep.config.job import Job
     from evenstep.config.request import key_of, read_request
     from evenstep.config.saved import SavedRun
-    from evenstep.launch.start import start_run
+    from evenstep.launch.launcher import start_run
 
     source, out = (Path(each).expanduser().absolute() for each in (options.input, options.out))
     if not source.exists():

@@ -8,7 +8,7 @@ from evenstep.commands.command import RUN, Command
 def resume(options: argparse.Namespace, arguments: list[str]) -> int:
     from evenstep.config.request import read_request
     from evenstep.config.saved import SavedRun
-    from evenstep.launch.start import start_run
+    from evenstep.launch.launcher import start_run
 
     request = read_request(arguments)
 

@@ -26,7 +26,7 @@ def start(request: "Request") -> int:
 
     from evenstep.config.compose import compose
     from evenstep.distributed.ranks import under_torchrun
-    from evenstep.launch.start import start_run
+    from evenstep.launch.launcher import start_run
 
     if under_torchrun() and os.environ["RANK"] != "0":
         request = request.plus("hydra.run.dir=.")  # or Hydra would make a folder for each rank

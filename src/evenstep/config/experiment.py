@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,6 @@ from evenstep.training import Task
 from evenstep.training.batches import Batches
 from evenstep.training.best import Best
 from evenstep.training.context import Data
-from evenstep.training.gpu import with_sync_batchnorm
 from evenstep.training.hooks import Hooks
 from evenstep.training.optimization import Optimization
 from evenstep.training.param_groups import Grouping
@@ -84,7 +84,7 @@ def build_experiment(factory: Factory, only_to_plan: bool = False) -> Experiment
     pipeline = factory.pipeline(splits.train, plan, augment)
     model, task = build_modules(factory, pipeline, only_to_plan or factory.is_sharded)
     roots = roots_of(model, module_of(task))
-    strategy = factory.strategy(pipeline)
+    strategy = factory.strategy()
     train_step = factory.train_step(plan)
     validated = splits.validated if can_evaluate(task) else {}
     return Experiment(
@@ -114,10 +114,6 @@ def build_modules(
 ) -> tuple[nn.Module, Task]:
     model, task = factory.model(leave_on_meta), factory.task()
     initialize_lazy_modules(model, task, factory, pipeline)
-    if factory.settings.sync_batchnorm and factory.world_size > 1:
-        model = with_sync_batchnorm(model)
-        if (module := module_of(task)) is not None:
-            with_sync_batchnorm(module)
     return model, task
 
 
@@ -142,6 +138,7 @@ def build_trainer(
     watchdog: Watchdog | None = None,
     contents: Contents | None = None,
     last_step: int | None = None,
+    has_checkpoint: bool = False,
     mirror: Mirror | None = None,
     on_first_batch: Callable[[Any], None] | None = None,
     test: Callable[[], Scores] | None = None,
@@ -157,7 +154,8 @@ def build_trainer(
     strategy, grouping, roots = experiment.strategy, experiment.grouping, experiment.modes.roots
     if settings.parallel.activation_checkpointing:
         for block in experiment.blocks.values():
-            recompute(block, ranks.device)
+            if not hasattr(block, "running_mean"):  # a BatchNorm keeps only its input anyway
+                recompute(block, ranks.device)
     strategy.place(roots, experiment.blocks)
     grouping.take_new_parameters(roots)
     experiment.modes.train()
@@ -169,7 +167,7 @@ def build_trainer(
         optimizations[name] = Optimization(name, optimizer, grouping, spec.lr)
 
     folder, augment = Path(factory.job.folder), pipeline.feed.augment
-    tracker = Tracker(plan, console or Console())
+    tracker = Tracker(plan, console or Console(), has_checkpoint)
     checkpoints = Checkpoints(folder, settings.checkpoint.keep, last_step)
     modules = by_checkpoint_key(roots)
     shown = next(iter(splits.validated.values()), splits.train)
@@ -183,6 +181,7 @@ def build_trainer(
         grouping=grouping,
         optimizations=optimizations,
         strategy=strategy,
+        spare_batch=partial(factory.spare_batch, pipeline),
         train_step=experiment.train_step,
         hooks=experiment.hooks,
         validations=[

@@ -51,15 +51,21 @@ from evenstep.training.pipeline import (
 )
 from evenstep.training.step import TrainStep
 from evenstep.training.step_config import HALF_TYPES
-from evenstep.training.task import checked_task
+from evenstep.training.task import checked_task, scores_by_batch_loss
 from evenstep.training.validation import Validation
 
 
 class Factory:
     """Each call makes a new object. Only the splits are kept, since `${data:...}` asks them."""
 
-    def __init__(self, job: Job, ranks: Ranks, world_size: int | None = None) -> None:
-        """With `world_size`, one process works out what that many ranks would do."""
+    def __init__(
+        self, job: Job, ranks: Ranks, world_size: int | None = None, trained_on: Keys | None = None
+    ) -> None:
+        """With `world_size`, one process works out what that many ranks would do.
+
+        `trained_on` marks the records that the weights have seen. None looks in the job's folder.
+        """
+        self.trained_on = trained_on
         self.job, self.ranks, self.settings = job, ranks, read_settings(job)
         self.world_size = world_size or ranks.world_size
         self.facts = dict(job.facts)
@@ -72,12 +78,20 @@ class Factory:
 
     @property
     def shards(self) -> int:
+        if self.settings.exact and self.settings.parallel.kind == "fsdp":
+            return self.world_size
         return self.settings.parallel.shards(self.world_size, self.local_ranks)
 
     @property
     def is_sharded(self) -> bool:
         """Not in a command that only works out what several ranks would do."""
         return self.shards > 1 and self.ranks.world_size > 1
+
+    @property
+    def val_batch_size(self) -> int:
+        """On one rank."""
+        share = -(-self.settings.batch_size // self.world_size)
+        return self.settings.val_batch_size or self.settings.micro_batch_size or share
 
     def close(self) -> None:
         for loader in self.loaders:
@@ -87,7 +101,13 @@ class Factory:
         settings = self.settings
         one_thread = settings.exact and self.ranks.device.type == "cpu"
         deterministic = settings.deterministic or settings.exact
-        return torch_switches(deterministic, one_thread, settings.tf32, settings.cudnn_benchmark)
+        return torch_switches(
+            deterministic,
+            one_thread,
+            settings.tf32,
+            settings.cudnn_benchmark,
+            always_compiled=settings.exact and settings.compile,
+        )
 
     def dataset(self, split: str) -> Any:
         """`train`, `val`, `test` or `extra_val.NAME`."""
@@ -98,14 +118,11 @@ class Factory:
         return instantiate(node, f"dataset.{split}")
 
     @cached_property
-    def trained_on(self) -> Keys:
-        """The marks of the records that this run's weights have seen, or else its parent's."""
-        return read_trained_on(self.job, is_saved=bool(self.job.folder))
-
-    @cached_property
     def splits(self) -> Splits:
         config = self.settings.dataset
         extra = list(filter(config.extra_val.get, config.extra_val))
+        if self.trained_on is None:
+            self.trained_on = read_trained_on(self.job, is_saved=bool(self.job.folder))
         splits = choose_splits(self.dataset, config, extra, self.trained_on)
         if tokens := tokens_per_record(splits.train):  # kept, so that `eval` needs no training set
             self.facts["tokens_per_record"] = tokens
@@ -168,7 +185,9 @@ class Factory:
             )
 
         feed = self.feed(dataset, augment, True, settings.batch_size)
-        slicing = Slicing(self.world_size, settings.micro_batch_size)
+        slicing = Slicing(
+            self.world_size, settings.micro_batch_size, in_turn=settings.exact and self.shards > 1
+        )
         return build_pipeline(feed, plan, make_sampler, self.loader, slicing, self.ranks.rank)
 
     def loader(self, feed: Feed) -> Loader:
@@ -208,29 +227,29 @@ class Factory:
             raise UserError(f"the train_step {type(made).__name__} needs a method __call__(step).")
         return made
 
-    def strategy(self, pipeline: Pipeline) -> Strategy:
+    def strategy(self) -> Strategy:
         settings, ranks = self.settings, self.ranks
-
-        def spare_batch() -> Any:
-            with closing(self.loader(pipeline.feed)) as loader:
-                return next(iter(loader.batches([first_records(pipeline)])))[1]
-
         if self.is_sharded:
-            from evenstep.distributed.fsdp import FSDP  # which takes a second to import
+            from evenstep.distributed.exact_fsdp import FSDP, ExactFSDP  # they take a second
 
-            return FSDP(
+            return (ExactFSDP if settings.exact else FSDP)(
                 ranks,
                 shards=self.shards,
                 half=HALF_TYPES.get(settings.precision) if settings.parallel.half_weights else None,
                 seed=settings.seed,
                 has_ema=settings.ema_decay is not None,
-                spare_batch=spare_batch,
+                sync_batchnorm=settings.syncs_batchnorm,
             )
-        if settings.exact and settings.micro_batch_size is not None:
-            return Exact(ranks, settings.micro_batch_size)
+        if settings.exact:
+            return Exact(ranks, is_exact_fsdp=settings.parallel.kind == "fsdp")
         if ranks.world_size > 1:
-            return DDP(ranks, settings.find_unused_parameters)
+            return DDP(ranks, settings.syncs_batchnorm, settings.find_unused_parameters)
         return Strategy(ranks)
+
+    def spare_batch(self, pipeline: Pipeline) -> Loaded:
+        """For a rank that must take a pass, and has had no records yet."""
+        with closing(self.loader(pipeline.feed)) as loader:
+            return next(iter(loader.batches([first_records(pipeline)])))
 
     def optimizer_specs(self) -> dict[str, OptimizerSpec]:
         return read_specs(self._node("optimizer"), self._node("optimizers"))
@@ -240,6 +259,8 @@ class Factory:
     ) -> torch.optim.Optimizer:
         parameters = [each for group in groups for each in group["params"]]
         kernels = kernel_options(target_of(spec.node, spec.key), spec.node, parameters, is_sparse)
+        if kernels and self.settings.exact and self.settings.parallel.kind == "fsdp":
+            kernels = {"foreach": False}  # the others round a number by its place in the tensor
         make = instantiate({**spec.node, **kernels, "_partial_": True}, spec.key)
         with config_errors(spec.key):
             try:
@@ -260,15 +281,21 @@ class Factory:
         with closing(self.loader(feed)) as loader:
             return next(iter(loader.batches(one_pass(size, size, 0, 1))))[1]
 
-    def validation(self, dataset: Any, split: str, augment: Augment, task: Task) -> Validation:
+    def validation(
+        self, dataset: Any, split: str, augment: Augment, task: Task, batch_size: int | None = None
+    ) -> Validation:
         settings, ranks = self.settings, self.ranks
         size = ENDLESS if is_iterable(dataset) else len(dataset)
-        share = -(-settings.batch_size // self.world_size)
-        batch_size = settings.val_batch_size or settings.micro_batch_size or share
+        batch_size = batch_size or self.val_batch_size
+        together = settings.batch_size if scores_by_batch_loss(task) else batch_size
+        if settings.dataset.lanes is not None:  # which cut their records themselves
+            batch_size = together
         loader = self.loader(self.feed(dataset, augment, False, batch_size))
 
         def batches() -> Iterator[Loaded]:
-            return loader.batches(one_pass(size, batch_size, ranks.rank, ranks.world_size))
+            return loader.batches(
+                one_pass(size, together, ranks.rank, ranks.world_size, batch_size)
+            )
 
         return Validation(batches, task, settings, ranks, split)
 

@@ -61,6 +61,7 @@ class Job:
     hydra: Config = field(default_factory=dict)  # Hydra's own node
     trial: int | None = None  # its number in a search that may prune it
     predict: dict[str, Any] | None = None  # the options of `evenstep predict`, which trains nothing
+    replay: dict[str, Any] | None = None  # and those of `evenstep replay`
 
     def metadata(self) -> dict[str, Any]:
         """What `run.json` keeps of it."""
@@ -92,17 +93,23 @@ class Job:
     @contextmanager
     def in_workdir(self) -> Iterator[None]:
         """Relative paths and the user's own modules are found from where the run was started."""
-        here, path = Path.cwd(), list(sys.path)
-        if Path(self.workdir).is_dir():
-            os.chdir(self.workdir)
-        sys.path += [self.workdir, str(here)]
         variables = self.env | accepting(self.config.get("accept"))
-        try:
-            with environment(variables), pinned(self.commits), as_current(self.whole_config):
+        with importing_from(self.workdir), environment(variables), pinned(self.commits):
+            with as_current(self.whole_config):
                 yield
-        finally:
-            os.chdir(here)
-            sys.path[:] = path
+
+
+@contextmanager
+def importing_from(workdir: str) -> Iterator[None]:
+    here, path = Path.cwd(), list(sys.path)
+    if Path(workdir).is_dir():
+        os.chdir(workdir)
+    sys.path += [workdir, str(here)]
+    try:
+        yield
+    finally:
+        os.chdir(here)
+        sys.path[:] = path
 
 
 def differences_from(config: Config, metadata: dict[str, Any], job: Job) -> identity.Differences:

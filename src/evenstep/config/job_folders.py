@@ -9,10 +9,10 @@ from omegaconf import DictConfig, OmegaConf
 
 from evenstep.config import identity
 from evenstep.config.job import Job, differences_from
-from evenstep.config.migrate import read_run
 from evenstep.config.request import Request, key_of
 from evenstep.config.trees import Config
 from evenstep.errors import UserError
+from evenstep.migrate import read_run
 from evenstep.tracking.run_folder import RunFolder
 
 

@@ -15,15 +15,16 @@ from evenstep.config.fetch import fetch_run
 from evenstep.config.groups import conf_folder, groups
 from evenstep.config.hydra_runtime import escaped
 from evenstep.config.job import Job, differences_from
-from evenstep.config.migrate import read_run
 from evenstep.config.request import Request, key_of, quoted
 from evenstep.config.trees import Config, flatten
 from evenstep.config.trust import is_own, note_as_own, vetted
 from evenstep.errors import UserError
+from evenstep.migrate import read_run
 from evenstep.names import is_under
 from evenstep.reports.columns import DATA, Values
 from evenstep.stores.url import is_url
 from evenstep.tracking.run_folder import RunFolder
+from evenstep.tracking.saved_code import digests_of
 
 _PREPARE_TEXT = ("tokenizer", "max_length", "context", "packing", "too_long")
 
@@ -129,7 +130,7 @@ class SavedRun:
         return differences_from(self.config, self.metadata, job)
 
 
-def saved_values(folder: RunFolder) -> Values:
+def saved_values(folder: RunFolder, pools_code: bool = False) -> Values:
     config, metadata = read_run(folder)
     links = metadata["links"]
     flat = flatten(config)
@@ -138,7 +139,8 @@ def saved_values(folder: RunFolder) -> Values:
     defining = (*identity.defining_values(config, links), "forked", "lengthened at")
     others = tuple(key for key in flat if not is_under(key, ("search", "accept", *links)))
     flat[DATA] = metadata.get("data")
-    return Values(flat, defining, others, identity.neutral_value)
+    code = {} if pools_code else digests_of(metadata)
+    return Values(flat, defining, others, identity.neutral_value, code)
 
 
 def _shipped_choices(saved: Config) -> Config:

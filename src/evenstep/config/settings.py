@@ -16,6 +16,7 @@ from evenstep.errors import UserError, nearest, require_at_least, require_at_mos
 from evenstep.modules.blocks import ParallelConfig
 from evenstep.names import is_under
 from evenstep.refusals import CHECKS
+from evenstep.samplers.slicing import exact_micro_batch_size
 from evenstep.sources.holdout import Holdout
 from evenstep.training.best import BestConfig
 from evenstep.training.optimizer_specs import OptimizerSpec, read_specs
@@ -74,7 +75,7 @@ class LaunchConfig:
 @dataclass(frozen=True)
 class ParentConfig:
     run: str | None = None
-    checkpoint: str = "last"
+    checkpoint: str | None = "last"
     take: Literal["all", "weights"] = "all"
 
 
@@ -99,7 +100,7 @@ class Settings(StepConfig):
     tf32: bool | None = None
     cudnn_benchmark: bool = False
     channels_last: bool = False
-    sync_batchnorm: bool = False
+    sync_batchnorm: bool | None = None
     test_at_end: bool = False
     accept: list[str] = field(default_factory=list)
     dataset: DatasetConfig
@@ -122,6 +123,16 @@ class Settings(StepConfig):
     logger: dict[str, Node | None] = field(default_factory=dict)
     optimizers: dict[str, Node | None] = field(default_factory=dict)
     callbacks: dict[str, Node | None] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.exact and self.micro_batch_size is None and self.batch_size > 0:
+            object.__setattr__(self, "micro_batch_size", exact_micro_batch_size(self.batch_size))
+
+    @property
+    def syncs_batchnorm(self) -> bool:
+        """On several ranks."""
+        return self.micro_batch_size is None if self.sync_batchnorm is None else self.sync_batchnorm
 
     @property
     def optimizer_specs(self) -> dict[str, OptimizerSpec]:

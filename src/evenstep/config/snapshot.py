@@ -1,4 +1,4 @@
-"""A copy of the config folders, so that later edits reach no job of a sweep."""
+"""Copies of the configs and of the user's code, so that later edits reach no job of a sweep."""
 
 import shutil
 import tempfile
@@ -7,8 +7,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from evenstep import user_code
 from evenstep.config.groups import config_files
+from evenstep.config.job import Job
 from evenstep.config.request import Request
+from evenstep.environment import environment
 
 
 @contextmanager
@@ -22,3 +25,13 @@ def from_snapshot(request: Request) -> Iterator[Request]:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, target)
         yield replace(request, folders=copies)
+
+
+@contextmanager
+def frozen_code(job: Job, inside: Path | None = None) -> Iterator[None]:
+    """For the processes that start meanwhile. They must all see the folder `inside`."""
+    with tempfile.TemporaryDirectory(prefix=".code-", dir=inside) as scratch:
+        with job.in_workdir():
+            user_code.copy_all(Path(scratch))
+        with environment({user_code.COPY: scratch}):
+            yield

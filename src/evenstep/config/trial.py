@@ -6,11 +6,11 @@ from functools import cached_property, partial
 from typing import Any, Protocol
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parameter import is_lazy
 
 from evenstep.config.factory import Factory
+from evenstep.distributed.ranks import without_process_group
 from evenstep.errors import UserError
 from evenstep.interfaces import original
 from evenstep.modules.blocks import Blocks
@@ -76,28 +76,24 @@ class Trial:
             self.modes.train()
         found = {}
         for phase in self.forward.phases or [None]:
-            with self._calling(seed, autocasts=True):
-                found[phase] = self.forward([batch], phase)
+            with self.calling(seed, autocasts=True):
+                found[phase] = self.forward.loss(batch, phase)
         return found
 
     def evaluate(self, batch: Any, seed: int = 0, autocasts: bool = True) -> Any:
         _ = self.modes  # which notes the modes that the modules arrived in
         for root in self.roots.values():
             root.eval()
-        with self._calling(seed, autocasts):
+        with self.calling(seed, autocasts):
             return self.task.evaluate(self.forward.model, batch)
 
     @contextmanager
-    def _calling(self, seed: int, autocasts: bool) -> Iterator[None]:
+    def calling(self, seed: int, autocasts: bool) -> Iterator[None]:
         settings, device = self.factory.settings, self.factory.ranks.device
         seed_globals(settings.seed, "trial", seed, device)
-        # The other ranks are not here, so a collective must fail, and not wait for them.
-        world, dist.group.WORLD = dist.group.WORLD, None
-        try:
-            with torch.no_grad(), settings.autocast(device) if autocasts else nullcontext():
-                yield
-        finally:
-            dist.group.WORLD = world
+        autocast = settings.autocast(device) if autocasts else nullcontext()
+        with without_process_group(), torch.no_grad(), autocast:
+            yield
 
 
 def _copy_by_blocks(

@@ -10,9 +10,7 @@ import json
 import os
 import pkgutil
 import re
-import site
 import sys
-import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib.machinery import PathFinder
@@ -28,6 +26,7 @@ from evenstep.config.trees import Config, flatten
 from evenstep.errors import UserError
 from evenstep.samplers import Sampler
 from evenstep.tracking.run_folder import RunFolder
+from evenstep.user_code import is_users
 
 FORMAT = 1
 _BASES = (
@@ -37,13 +36,13 @@ _BASES = (
 _NAMED = re.compile(r"_target_['\"]?: *['\"]?([\w.]+)")
 _PLAIN_LINK = re.compile(r"\$\{(data:)?[\w.]+\}")
 _SWITCHES = ("trust_remote_code", "remote_code")
-_ENGINE = Path(__file__).parents[1].resolve()
 
 
 def note_as_own(folder: RunFolder) -> None:
     with suppress(OSError):  # without a cache, the run is checked like any other
-        (note := _note_of(folder)).parent.mkdir(parents=True, exist_ok=True)
-        note.touch()
+        for with_code in (True, False):  # as its mirror has it
+            (note := _note_of(folder, with_code)).parent.mkdir(parents=True, exist_ok=True)
+            note.touch()
 
 
 def is_own(folder: RunFolder) -> bool:
@@ -52,10 +51,11 @@ def is_own(folder: RunFolder) -> bool:
     return False
 
 
-def _note_of(folder: RunFolder) -> Path:
+def _note_of(folder: RunFolder, with_code: bool = True) -> Path:
     metadata, hashed = folder.read("run"), hashlib.sha256()
     hashed.update(json.dumps([metadata.get(k) for k in ("links", "facts", "workdir")]).encode())
-    for path in [folder.config, *sorted(filter(Path.is_file, folder.path.glob("code/**/*")))]:
+    code = sorted(filter(Path.is_file, folder.code.rglob("*"))) if with_code else []
+    for path in [folder.config, *code]:
         name = str(path.relative_to(folder.path))
         hashed.update(hashlib.sha256(os.fsencode(name) + b"\0" + path.read_bytes()).digest())
     return cache_path(f"own-run-v{FORMAT}", hashed.hexdigest())
@@ -127,7 +127,7 @@ def _is_allowed(key: str, value: Any, named: set[str], run: Path) -> bool:
     if isinstance(target, type) and (issubclass(target, _BASES) or Sampler in target.__mro__):
         return True
     file = getattr(sys.modules.get(getattr(target, "__module__", "")), "__file__", None)
-    return file is not None and _is_users(Path(file).resolve(), run)
+    return file is not None and is_users(file) and not Path(file).resolve().is_relative_to(run)
 
 
 def _may_import(name: str, run: Path) -> bool:
@@ -151,11 +151,3 @@ def _may_import(name: str, run: Path) -> bool:
         if any(Path(str(place)).resolve().is_relative_to(run) for place in places):
             return False
     return True
-
-
-def _is_users(file: Path, run: Path) -> bool:
-    installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    others = (run, _ENGINE, *(Path(each).resolve() for each in installed))
-    # A venv may borrow the packages of another.
-    is_installed = {"site-packages", "dist-packages"} & {*file.parts}
-    return not (is_installed or any(map(file.is_relative_to, others)))

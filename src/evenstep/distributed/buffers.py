@@ -48,13 +48,9 @@ class BufferCopy:
         finally:
             now.restore()
 
-    def restore_on_all_ranks(self, ranks: Ranks) -> None:
-        """Every rank gets rank 0's copy."""
-        if ranks.world_size > 1:
-            works: list[Any] = [dist.broadcast(t, 0, async_op=True) for t in self._flats.values()]
-            for work in works:
-                work.wait()
-        self.restore()
+    def broadcast(self) -> list[Any]:
+        """Starts to replace this copy with rank 0's. Wait for what it returns."""
+        return [dist.broadcast(flat, 0, async_op=True) for flat in self._flats.values()]
 
     def check_shapes(self) -> None:
         if name := self._changed(self._buffers()):
@@ -82,7 +78,9 @@ class BufferCopy:
 def sync_buffers(module: nn.Module, ranks: Ranks) -> None:
     """Gives every rank the buffers of rank 0. They travel flat, as NCCL takes no strided tensor."""
     if ranks.world_size > 1:
-        BufferCopy(module).restore_on_all_ranks(ranks)
+        for work in (buffers := BufferCopy(module)).broadcast():
+            work.wait()
+        buffers.restore()
 
 
 def _flat(names: list[str], buffers: dict[str, torch.Tensor]) -> torch.Tensor:

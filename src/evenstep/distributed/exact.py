@@ -7,43 +7,75 @@ weights are added in the micro-batches' order. Every micro-batch starts from the
 those of micro-batch 0 are kept, as DDP does.
 """
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any
 
 import torch
 from torch import distributed as dist
 from torch import nn
 
+from evenstep.containers import map_tensors, tensors_in
 from evenstep.distributed.buffers import BufferCopy, sync_buffers
-from evenstep.distributed.exchange import Exchange, Gradients, make_buckets
+from evenstep.distributed.exchange import Gradients, Level, Route, make_buckets, make_levels
 from evenstep.distributed.ranks import Ranks
 from evenstep.distributed.strategy import Number, Reducer, Strategy
 from evenstep.distributed.tree import Node, push, walk
 from evenstep.errors import UserError
-from evenstep.samplers.slicing import share
+from evenstep.modules.blocks import Blocks
+from evenstep.modules.roots import Roots, parameter_names
 
-Stack = list[tuple[Node, Gradients]]
 
-
-def shares_of(records: int, micro_batch_size: int, world_size: int) -> list[range]:
-    """The numbers of each rank's micro-batches."""
-    numbers = range(-(-records // micro_batch_size))
-    return [numbers[share(len(numbers), world_size, rank)] for rank in range(world_size)]
+def shares_of(counts: Sequence[int]) -> list[range]:
+    """The numbers of each rank's micro-batches, from how many each has."""
+    return [range(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(counts)])]
 
 
 class Exact(Strategy):
+    """With `is_exact_fsdp`, one rank computes what several would under `parallel=fsdp`."""
+
     seeds_the_optimizer = True  # since each rank's last micro-batch is another one
 
-    def __init__(self, ranks: Ranks, micro_batch_size: int) -> None:
+    def __init__(self, ranks: Ranks, is_exact_fsdp: bool) -> None:
         super().__init__(ranks)
-        self.micro_batch_size = micro_batch_size
+        self.is_exact_fsdp = is_exact_fsdp
+
+    def place(self, roots: Roots, blocks: Blocks) -> None:
+        super().place(roots, blocks)
+        self.levels = make_levels(self.ranks)
+        if self.is_exact_fsdp:
+            for parameter in parameter_names(roots):
+                parameter.data = parameter.data.contiguous()
+            for block in blocks.values():
+                block.register_forward_pre_hook(_through_one_node, with_kwargs=True)
 
     def reducer(self, module: nn.Module) -> Reducer:
         for parameter in module.parameters() if self.ranks.world_size > 1 else ():
             dist.broadcast(first := parameter.detach().contiguous(), 0)
             parameter.detach().copy_(first)
         sync_buffers(module, self.ranks)
-        return _ExactReducer(module, self.ranks, self.micro_batch_size)
+        return _ExactReducer(module, self.ranks, self.levels)
+
+
+class _Identity(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: torch.Tensor) -> Any:
+        return inputs
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        return gradients
+
+
+def _through_one_node(_block: nn.Module, *inputs: Any) -> Any:
+    """As FSDP passes a block's inputs. It decides how the gradients of their uses are grouped."""
+    found = [tensor for tensor in tensors_in(inputs) if tensor.requires_grad]
+    if not (found and torch.is_grad_enabled()):
+        return None
+    passed = iter(_Identity.apply(*found))
+    return map_tensors(inputs, lambda tensor: next(passed) if tensor.requires_grad else tensor)
 
 
 def failed_allocations(device: torch.device) -> int:
@@ -53,46 +85,36 @@ def failed_allocations(device: torch.device) -> int:
     return torch.cuda.memory_stats_as_nested_dict(device)["num_ooms"]
 
 
-class _ExactReducer(Reducer):
-    def __init__(self, module: nn.Module, ranks: Ranks, micro_batch_size: int) -> None:
-        super().__init__(module.forward)
-        self.module, self.ranks, self.micro_batch_size = module, ranks, micro_batch_size
-        trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        self.buckets = make_buckets(trained, ranks.world_size)
-        self.parameters = [each for bucket in self.buckets for each in bucket.parameters]
+class InOrder:
+    """The losses and the buffers of one step, on a rank with the micro-batches `mine`."""
 
-    def start(self, count: int, records: int) -> int:
-        shares = [range(count)]
-        if self.ranks.world_size > 1:
-            shares = shares_of(records, self.micro_batch_size, self.ranks.world_size)
-        self._sum = _TreeSum(self, shares)
-        self._number = self._sum.mine.start  # of the micro-batch under way
+    def __init__(self, module: nn.Module, ranks: Ranks, mine: range, total: int) -> None:
+        self.module, self.ranks, self.left = module, ranks, mine
         # Each rank fills in its own rows, so adding the tables up rounds nothing.
-        self._table = torch.zeros(self._sum.total, 2, dtype=torch.float64, device=self.ranks.device)
-        self._first_buffers = BufferCopy(self.module)
-        self._kept_buffers: BufferCopy | None = None
-        self._failures = failed_allocations(self.ranks.device)
-        return count
+        self._table = torch.zeros(total, 2, dtype=torch.float64, device=ranks.device)
+        self._first_buffers = self._kept_buffers = BufferCopy(module)
+        self._failures = failed_allocations(ranks.device)
+        self._works: list[Any] = []
 
-    @contextmanager
-    def accumulating(self, is_last: bool) -> Iterator[None]:
-        with ExitStack() as self._during_backward:
-            yield
+    def after_forward(self, loss: torch.Tensor, weight: Number) -> None:
         self._first_buffers.check_shapes()
-        if not is_last:
-            leaf = Node(self._number, 1)
-            push(self._sum.stack, leaf, _taken(self.parameters), self._sum.total, _add)
-            if self._number == 0:
+        if self.left:
+            self._table[self.left[0], 0].add_(loss)
+            self._table[self.left[0], 1].add_(weight)
+            if self.left[0] == 0:
                 self._kept_buffers = BufferCopy(self.module)
-            self._first_buffers.restore()
-        self._number += 1
 
-    def add_loss(self, loss: torch.Tensor, weight: Number, is_last: bool) -> None:
-        self._table[self._number, 0].add_(loss)
-        self._table[self._number, 1].add_(weight)
-        if is_last:
-            self._sum.start_sum(self._table)
-            self._during_backward.enter_context(self._sum.exchanging())
+    def next_pass(self) -> None:
+        self._first_buffers.restore()
+        self.left = self.left[1:]
+
+    def send(self) -> None:
+        """After the last forward pass, so that it travels during the backward pass."""
+        if self.ranks.world_size > 1:
+            self._works = [
+                dist.all_reduce(self._table, async_op=True),
+                *self._kept_buffers.broadcast(),
+            ]
 
     def finish(self) -> tuple[Number, Number]:
         if failed_allocations(self.ranks.device) != self._failures:
@@ -101,78 +123,109 @@ class _ExactReducer(Reducer):
                 "that rounds otherwise. exact=true cannot then keep its bits.\nFree some memory, "
                 "or set parallel.activation_checkpointing=true, and resume."
             )
-        if not self._sum.mine:
-            self._sum.start_sum(self._table)
-        self._sum.finish()
-        (self._kept_buffers or BufferCopy(self.module)).restore_on_all_ranks(self.ranks)
-        del self._sum, self._first_buffers  # which hold copies of the gradients and the buffers
+        for work in self._works:
+            work.wait()
+        self._kept_buffers.restore()
         loss, weight = self._table.sum(0)
         return loss, weight
 
 
-class _TreeSum:
-    """Of one step. It exchanges each bucket as soon as the last backward pass has filled it."""
+class _ExactReducer(Reducer):
+    """It exchanges each bucket as soon as the last backward pass has filled it."""
 
-    def __init__(self, reducer: _ExactReducer, shares: list[range]) -> None:
-        self.buckets, self.ranks = reducer.buckets, reducer.ranks
-        self.parameters = reducer.parameters
-        self.total, self.mine = sum(map(len, shares)), shares[self.ranks.rank]
-        self.nodes = [walk(each, self.total)[0] for each in shares]
-        self.stack: Stack = []
-        self._exchanges: list[Exchange] = []
-        self._used: list[bool] = []  # for the parameters of the buckets that have been sent
-        self._sum: dist.Work | None = None
+    def __init__(self, module: nn.Module, ranks: Ranks, levels: list[Level]) -> None:
+        super().__init__(module.forward, ranks)
+        self.module, self.levels = module, levels
+        trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        self.buckets = make_buckets(trained, ranks.world_size)
+        self.parameters = [each for bucket in self.buckets for each in bucket.parameters]
+        self._route_of = cache(self._make_route)
 
-    def start_sum(self, table: torch.Tensor) -> None:
-        if self.ranks.world_size > 1:
-            self._sum = dist.all_reduce(table, async_op=True)
+    def _make_route(self, counts: tuple[int, ...]) -> tuple[Route, range]:
+        shares, total = shares_of(counts), sum(counts)
+        held = tuple(tuple(walk(share, total)[0]) for share in shares)
+        return Route(self.levels, self.ranks.rank, held, total), shares[self.ranks.rank]
 
-    def exchanging(self) -> ExitStack:
+    def start(self, counts: Sequence[int]) -> int:
+        self._route, self._mine = self._route_of(tuple(counts))
+        self._in_order = InOrder(self.module, self.ranks, self._mine, self._route.total)
+        self._stack: list[tuple[Node, Gradients]] = []
+        self._flats: list[torch.Tensor] = []  # of the buckets that have been sent
+        self._used: list[bool] = []  # for their parameters
+        self._exchanges: list[Iterator[None]] = []  # those under way
+        return len(self._mine)
+
+    @contextmanager
+    def accumulating(self, is_last: bool) -> Iterator[None]:
+        with ExitStack() as self._during_backward:
+            yield
+        if not is_last:
+            leaf = Node(self._in_order.left[0], 1)
+            push(self._stack, leaf, _taken(self.parameters), self._route.total, _add)
+            self._in_order.next_pass()
+
+    def add_loss(self, loss: torch.Tensor, weight: Number, is_last: bool) -> None:
+        self._in_order.after_forward(loss, weight)
+        if is_last:
+            self._in_order.send()
+            if len(self.buckets) > 1:
+                self._exchange_during_backward()
+
+    def finish(self) -> tuple[Number, Number]:
+        """A parameter that no micro-batch has used gets no gradient."""
+        if not self._mine:
+            self._in_order.send()
+        while len(self._flats) < len(self.buckets):
+            self._send_next()
+        used = self.ranks.on_any_rank(self._used)
+        totals = self._in_order.finish()
+        while self._exchanges:
+            self._advance()
+        pairs = zip(self.buckets, self._flats, strict=True)
+        gradients = [view for bucket, flat in pairs for view in bucket.views(flat)]
+        for parameter, gradient, is_used in zip(self.parameters, gradients, used, strict=True):
+            parameter.grad = gradient if is_used else None
+        del self._in_order, self._flats  # which hold copies of the buffers, and the gradients
+        return totals
+
+    def _exchange_during_backward(self) -> None:
         missing = [set(bucket.parameters) for bucket in self.buckets]
         place = {each: number for number, bucket in enumerate(missing) for each in bucket}
 
         def on_gradient(parameter: nn.Parameter) -> None:
-            if place[parameter] < len(self._exchanges):
+            if place[parameter] < len(self._flats):
                 raise UserError(
                     "exact=true got a parameter's gradient in several parts, as with reentrant "
                     "checkpointing of shared layers.\nUse checkpoint(..., use_reentrant=False)."
                 )
             missing[place[parameter]].discard(parameter)
             # In the buckets' order, whatever order the gradients come in on this rank.
-            while len(self._exchanges) < len(missing) and not missing[len(self._exchanges)]:
+            while len(self._flats) < len(missing) and not missing[len(self._flats)]:
                 self._send_next()
 
-        hooks = ExitStack()
         for parameter in self.parameters:
-            hooks.callback(parameter.register_post_accumulate_grad_hook(on_gradient).remove)
-        return hooks
-
-    def finish(self) -> None:
-        """Leaves the step's gradients in the parameters. One that no micro-batch made is None."""
-        while len(self._exchanges) < len(self.buckets):
-            self._send_next()
-        self._exchanges[-1].gather()
-        used = self.ranks.all_reduce_max([*self._used])
-        gradients = [each for exchange in self._exchanges for each in exchange.result()]
-        for parameter, gradient, is_used in zip(self.parameters, gradients, used, strict=True):
-            parameter.grad = gradient if is_used else None
-        if self._sum is not None:
-            self._sum.wait()
+            hook = parameter.register_post_accumulate_grad_hook(on_gradient)
+            self._during_backward.callback(hook.remove)
 
     @torch.no_grad()
     def _send_next(self) -> None:
-        bucket, first = self.buckets[len(self._exchanges)], len(self._used)
+        bucket, first = self.buckets[len(self._flats)], len(self._used)
         span = slice(first, first + len(bucket.parameters))
-        stack = [(node, gradients[span]) for node, gradients in self.stack]
-        for _, gradients in self.stack:  # so that they are freed once they are packed
+        stack = [(node, gradients[span]) for node, gradients in self._stack]
+        for _, gradients in self._stack:  # so that they are freed once they are packed
             gradients[span] = [None] * len(bucket.parameters)
-        if self.mine:
-            push(stack, Node(self.mine[-1], 1), _taken(bucket.parameters), self.total, _add)
+        if self._mine:
+            push(stack, Node(self._mine[-1], 1), _taken(bucket.parameters), self._route.total, _add)
         sums = [gradients for _, gradients in stack]
         self._used += [any(s[n] is not None for s in sums) for n in range(len(bucket.parameters))]
-        self._exchanges.append(Exchange(bucket, sums, self.nodes, self.total, self.ranks))
-        if len(self._exchanges) > 1:  # the one before has had time to arrive
-            self._exchanges[-2].gather()
+        flats = [bucket.packed(gradients) for gradients in sums]
+        self._flats.append(flats[0] if flats else bucket.empty().fill_(-0.0))
+        self._exchanges.append(self._route.all_reduce(flats, self._flats[-1]))
+        self._advance()
+
+    def _advance(self) -> None:
+        """The earlier buckets' collectives have had time to end, and their next ones start."""
+        self._exchanges = [each for each in self._exchanges if next(each, True) is None]
 
 
 def _taken(parameters: list[nn.Parameter]) -> Gradients:

@@ -1,22 +1,28 @@
 """Finishes the tree of `exact=true` across the ranks, one bucket of parameters at a time.
 
-An all-to-all hands each rank one slice of every rank's partial sums. The rank finishes the tree for
-its slice, and an all-gather gives everyone the whole. Each number is added in the tree's order, so
+An all-to-all hands each rank one slice of every rank's partial sums, and the rank adds them up. On
+several machines that happens first within each, so that only the sums which are left cross the
+network. An all-gather then gives everyone the whole. Each number is added in the tree's order, so
 the slicing changes no bit. What a rank lacks counts as -0.0, the one value that adds nothing even
 to a zero's sign.
+
+The exchanges are generators. Each yields once it has started a collective, so that the backward
+pass can go on meanwhile. Every rank must advance them in the same order.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Generator
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from torch import distributed as dist
 from torch import nn
 
-from evenstep.distributed.ranks import Ranks
-from evenstep.distributed.tree import Node, push
+from evenstep.distributed.ranks import Ranks, all_gather_into
+from evenstep.distributed.tree import Node, add_rows, merged
 
 Gradients = list[torch.Tensor | None]
+Nodes = tuple[Node, ...]
 
 _BUCKET_BYTES = 25 * 2**20
 _ALIGNMENT = 64  # elements; kernels choose their order of adding by a tensor's alignment
@@ -30,11 +36,10 @@ class Bucket:
         for each in parameters:
             self._places.append((each.shape, torch.empty_like(each, device="meta").stride(), end))
             end += -(-each.numel() // _ALIGNMENT) * _ALIGNMENT
-        self.slice_size = -(-end // world_size)
-        self.size = self.slice_size * world_size
+        self.size = -(-end // world_size) * world_size
 
-    def empty(self, size: int | None = None) -> torch.Tensor:
-        return self.parameters[0].new_empty(self.size if size is None else size)
+    def empty(self) -> torch.Tensor:
+        return self.parameters[0].new_empty(self.size)
 
     def views(self, flat: torch.Tensor) -> list[torch.Tensor]:
         return [flat.as_strided(*place) for place in self._places]
@@ -63,56 +68,75 @@ def make_buckets(parameters: list[nn.Parameter], world_size: int) -> list[Bucket
     return [Bucket(group, world_size) for group in groups]
 
 
-class Exchange:
-    """Of one bucket. Every rank must make it, and call `gather`, in the same order."""
+class Level(NamedTuple):
+    """The ranks that exchange together: those of a machine, or one of each machine."""
 
-    def __init__(
-        self,
-        bucket: Bucket,
-        partial_sums: list[Gradients],
-        nodes: Sequence[Sequence[Node]],
-        total: int,
-        ranks: Ranks,
-    ) -> None:
-        """`nodes` are every rank's partial sums, of `total` micro-batches."""
-        self.bucket, self.total = bucket, total
-        self._flats = [bucket.packed(each) for each in partial_sums]
-        self._works: list[Any] = []
-        self._slices: list[tuple[Node, torch.Tensor]] = []
-        if sum(map(len, nodes)) <= 2 and max(map(len, nodes)) == 1:
-            # Two numbers have the same sum in either order, so a plain all-reduce is exact.
-            self._flats = self._flats or [bucket.empty().fill_(-0.0)]
-            if ranks.world_size > 1:
-                self._works.append(dist.all_reduce(self._flats[0], async_op=True))
-            return
-        size = bucket.slice_size
-        for turn in range(max(map(len, nodes))):
-            senders = [each[turn] for each in nodes if turn < len(each)]
-            sent = self._flats[turn] if turn < len(self._flats) else bucket.empty(0)
-            received = bucket.empty(size * len(senders))
-            sizes_in = [size if turn < len(each) else 0 for each in nodes]
-            sizes_out = [len(sent) // ranks.world_size] * ranks.world_size
-            self._works.append(
-                dist.all_to_all_single(received, sent, sizes_in, sizes_out, async_op=True)
+    group: Any
+    width: int
+
+
+def make_levels(ranks: Ranks) -> list[Level]:
+    """A collective."""
+    size, world_size = ranks.local_size, ranks.world_size
+    if ranks.agree(size) and 1 < size < world_size and world_size % size == 0:
+        inner, outer = ranks.groups(size)
+        return [Level(inner, size), Level(outer, world_size // size)]
+    return [Level(None, world_size)]
+
+
+class Route:
+    """Who sends which partial sums to this rank. `held` has every rank's, of `total` leaves."""
+
+    def __init__(self, levels: list[Level], rank: int, held: tuple[Nodes, ...], total: int) -> None:
+        self.levels, self.total, self.world_size = levels, total, len(held)
+        self.senders: list[tuple[tuple[int, ...], Nodes]] = []  # by level: how many each, and which
+        self.is_a_pair = sum(map(len, held)) <= 2 and max(map(len, held)) == 1
+        for _, width in levels:
+            groups = [held[first : first + width] for first in range(0, len(held), width)]
+            own = groups[rank := rank // width]
+            self.senders.append((tuple(map(len, own)), tuple(chain(*own))))
+            held = tuple(merged(chain(*group), total) for group in groups)
+
+    def reduce_scatter(
+        self, sums: list[torch.Tensor], like: torch.Tensor
+    ) -> Generator[None, None, list[tuple[Node, torch.Tensor]]]:
+        """From this rank's flat partial sums to its slice of all ranks', added as far as can be."""
+        size, later = len(like), self.world_size
+        for (group, width), (counts, nodes) in zip(self.levels, self.senders, strict=True):
+            size, later = size // width, later // width
+            # A receiver gets the slices of all the ranks that it will pass them on to.
+            parts = [flat.view(later, width, -1).transpose(0, 1) for flat in sums]
+            sent = (
+                parts[0].contiguous()
+                if len(parts) == 1
+                else torch.stack(parts, 1)
+                if parts
+                else like.new_empty(0)
             )
-            self._slices += zip(senders, received.split(size), strict=True)
+            received = like.new_empty(len(nodes), size)
+            sizes = [size * count for count in counts], [size * len(parts)] * width
+            work = dist.all_to_all_single(
+                received.view(-1), sent.view(-1), *sizes, group, async_op=True
+            )
+            sums.clear()  # so that they are freed once they are sent
+            del parts, sent
+            yield
+            work.wait()  # type: ignore[union-attr]
+            stack: list[tuple[Node, torch.Tensor]] = []
+            add_rows(stack, nodes, received, self.total)
+            sums = [part for _, part in stack]
+        return stack
 
-    def gather(self) -> None:
-        if not self._slices:
+    def all_reduce(
+        self, sums: list[torch.Tensor], flat: torch.Tensor
+    ) -> Generator[None, None, None]:
+        """Leaves the whole tree's sum in `flat`, which is the first of `sums`, or else -0.0."""
+        if self.world_size == 1:
             return
-        self._wait()
-        stack: list[tuple[Node, torch.Tensor]] = []
-        for node, part in sorted(self._slices, key=lambda each: each[0]):
-            push(stack, node, part, self.total, torch.Tensor.add_)
-        self._flats, self._slices = self._flats[:1] or [self.bucket.empty()], []
-        parts = list(self._flats[0].split(self.bucket.slice_size))
-        self._works.append(dist.all_gather(parts, stack[0][1], async_op=True))
-
-    def result(self) -> list[torch.Tensor]:
-        """The whole step's gradient for each of the bucket's parameters."""
-        self._wait()
-        return self.bucket.views(self._flats[0])
-
-    def _wait(self) -> None:
-        while self._works:
-            self._works.pop().wait()
+        if self.is_a_pair:  # two numbers have the same sum in either order
+            work: Any = dist.all_reduce(flat, async_op=True)
+        else:
+            ((_, own),) = yield from self.reduce_scatter(sums, flat)
+            work = all_gather_into(flat, own, async_op=True)
+        yield
+        work.wait()

@@ -1,7 +1,7 @@
 """`parallel=fsdp`: torch's FSDP2."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -14,10 +14,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from evenstep.distributed.buffers import sync_buffers
-from evenstep.distributed.ddp import AveragingReducer
+from evenstep.distributed.ddp import AveragingReducer, SeveralRanks
 from evenstep.distributed.ranks import HOST_TIMEOUT, Ranks
-from evenstep.distributed.strategy import NO_CONTEXT, Number, Reducer, Strategy
-from evenstep.distributed.turns import Turns
+from evenstep.distributed.strategy import NO_CONTEXT, Number, Reducer, T
 from evenstep.dtensors import local, own_rows
 from evenstep.modules.blocks import Blocks
 from evenstep.modules.first_weights import FirstWeights, is_on_meta
@@ -40,17 +39,16 @@ class _Root(nn.Module):
         return function()
 
 
-class FSDP(Strategy):
+class FSDP(SeveralRanks):
     """Shards a model over `shards` neighbouring ranks, and replicates it over the rest.
 
     Args:
         half: The type in which weights are all-gathered, if not their own.
         seed: For the first weights of a model on the meta device.
         has_ema: Whether to shard a second model, as `ema_model`.
-        spare_batch: Loads a micro-batch, for a rank that has had none.
     """
 
-    is_sharded = True
+    is_sharded = passes_are_collective = True
 
     def __init__(
         self,
@@ -60,12 +58,10 @@ class FSDP(Strategy):
         half: torch.dtype | None,
         seed: int,
         has_ema: bool,
-        spare_batch: Callable[[], Any],
+        sync_batchnorm: bool,
     ) -> None:
-        super().__init__(ranks)
+        super().__init__(ranks, sync_batchnorm)
         self.shards, self.half, self.seed, self.has_ema = shards, half, seed, has_ema
-        self.spare_batch = spare_batch
-        self.turns = Turns(ranks)
         self.roots: list[Any] = []
         self._reducer: Reducer | None = None
 
@@ -88,8 +84,12 @@ class FSDP(Strategy):
 
     def reducer(self, module: nn.Module) -> Reducer:
         """One serves every phase, since FSDP looks at `requires_grad` in each pass."""
-        self._reducer = self._reducer or _ShardedReducer(self, module)
+        self.find_batch_norms(module)
+        self._reducer = self._reducer or self._make_reducer(module)
         return self._reducer
+
+    def _make_reducer(self, module: nn.Module) -> Reducer:
+        return ShardedReducer(self, module)
 
     def writers(self) -> Ranks:
         """Those of the first copy, in a group of their own, since training goes on meanwhile."""
@@ -107,7 +107,11 @@ class FSDP(Strategy):
         for name, unit in {**blocks, "": root}.items():
             if fill is not None:
                 fill(name)
-            fully_shard(unit, mesh=self.mesh, mp_policy=self._policy(unit))
+            # A scalar, such as a temperature, has no rows to share out. Every rank keeps it.
+            scalars = {parameter for parameter in unit.parameters() if parameter.ndim == 0}
+            for scalar in (each for each in scalars if not each.is_meta):
+                scalar.data = scalar.data.to(self.ranks.device)
+            fully_shard(unit, mesh=self.mesh, mp_policy=self._policy(unit), ignored_params=scalars)
             self.turns.add(name or "the model", unit, is_block=unit is not root)
         # By default FSDP prefetches in the order of all earlier calls, which validation makes
         # differ between the ranks.
@@ -139,51 +143,68 @@ class FSDP(Strategy):
         return MixedPrecisionPolicy(self.half, torch.float32, cast_forward_inputs=False)
 
 
-class _ShardedReducer(AveragingReducer):
-    """Each pass is a collective, so a rank with fewer micro-batches repeats one with weight 0."""
-
+class ShardedReducer(AveragingReducer):
     def __init__(self, strategy: FSDP, module: nn.Module) -> None:
-        super().__init__(self._forward, strategy.ranks)
+        super().__init__(self.without_backward, strategy)
         self.strategy, self.module, self.root = strategy, module, strategy.roots[0]
-        self._latest: list[Any] = []
+        self.units: list[Any] = [m for m in self.root.modules() if isinstance(m, FSDPModule)]
+        self._left = 0  # of this rank's micro-batches, the one under way included
         self._is_padding = False
         self._parameters: list[nn.Parameter] = []
         self._used: set[int] = set()  # those that this rank's records have given a gradient
         self._watched: set[int] = set()
-        for unit in filter(lambda each: isinstance(each, FSDPModule), self.root.modules()):
+        for unit in self.units:
             places = [(m, n) for m in _own_modules(unit) for n, _ in m.named_parameters("", False)]
             unit.register_forward_pre_hook(partial(self._watch, len(self._parameters), places))
             self._parameters += [getattr(module, name) for module, name in places]
+        self._scalars = list(dict.fromkeys(p for p in self._parameters if p.ndim == 0))
         if FILLS_UNUSED:
             self.root.set_reduce_scatter_unused_params(True)
 
-    def start(self, count: int, records: int) -> int:
-        super().start(count, records)
+    def without_backward(self, function: Callable[[], T]) -> T:
+        return self.root(partial(self._with_ema, function))
+
+    def start(self, counts: Sequence[int]) -> int:
+        self._left = counts[self.ranks.rank]
         sync_buffers(self.module, self.ranks)  # as DDP does
-        return int(self.ranks.all_reduce_max([count])[0])
+        return super().start(counts)
 
     def accumulating(self, is_last: bool) -> AbstractContextManager[object]:
         """Every pass reduce-scatters, since a whole gradient is what FSDP is there to avoid."""
+        self._is_padding = self._left <= 0
+        self._left -= 1
         self.root.set_requires_all_reduce(is_last)
         return NO_CONTEXT
 
     def finish(self) -> tuple[Number, Number]:
-        self._drop_unused_gradients()
+        if scalars := self.trained_scalars():
+            gradients = self.take_gradients(scalars)
+            dist.all_reduce(gradients)
+            self.give_gradients(scalars, gradients / self.divisor)
+        self.drop_unused_gradients()
         return super().finish()
 
-    def _forward(self, batches: list[Any], phase: str | None) -> Any:
-        self._is_padding = not batches
-        self._latest = batches or self._latest or [self.strategy.spare_batch()]
-        with self.strategy.turns.in_lockstep(phase):
-            loss, weight, sums = self.root(partial(self._loss, phase))
-        return (loss * 0, 0, {}) if self._is_padding else (loss, weight, sums)
+    def trained_scalars(self) -> list[nn.Parameter]:
+        return [scalar for scalar in self._scalars if scalar.requires_grad]
 
-    def _loss(self, phase: str | None) -> Any:
+    @staticmethod
+    def take_gradients(scalars: list[nn.Parameter]) -> torch.Tensor:
+        gradients = [torch.full_like(p, -0.0) if p.grad is None else p.grad for p in scalars]
+        for scalar in scalars:
+            scalar.grad = None
+        return torch.stack(gradients)
+
+    @staticmethod
+    def give_gradients(scalars: list[nn.Parameter], gradients: torch.Tensor) -> None:
+        for scalar, gradient in zip(scalars, gradients, strict=True):
+            scalar.grad = gradient.to(scalar.dtype, copy=True)
+
+    def _with_ema(self, function: Callable[[], T]) -> T:
         turns, others = self.strategy.turns, self.strategy.roots[1:]
-        for root in others:  # the EMA, which a task may use as a teacher
+        for root in others:  # a task may use it as a teacher
             turns.hold(root)
         try:
-            return self.module(self._latest, phase)
+            return function()
         finally:
             for root in others:
                 turns.held.remove(root)
@@ -201,7 +222,7 @@ class _ShardedReducer(AveragingReducer):
         if not self._is_padding:
             self._used.add(number)
 
-    def _drop_unused_gradients(self) -> None:
+    def drop_unused_gradients(self) -> None:
         """A parameter that no record used gets no gradient, as on one rank."""
         flags = [float(number in self._used) for number in range(len(self._parameters))]
         self._used.clear()
@@ -223,11 +244,7 @@ def make_mesh(ranks: Ranks, count: int) -> DeviceMesh:
     assert world is not None
     if count == ranks.world_size:
         return DeviceMesh.from_group(world, kind, mesh_dim_names=("shard",))
-    grid = torch.arange(ranks.world_size).view(-1, count)
-    groups: list[Any] = [
-        dist.new_subgroups_by_enumeration(rows.tolist(), ranks.timeout)[0]
-        for rows in (grid.T, grid)
-    ]
+    grid, groups = torch.arange(ranks.world_size).view(-1, count), [*ranks.groups(count)][::-1]
     return DeviceMesh.from_group(groups, kind, grid, mesh_dim_names=("replicate", "shard"))
 
 

@@ -81,6 +81,31 @@ class Ranks:
         self._wait(dist.all_reduce(tensor, dist.ReduceOp.MAX, self.host_group, async_op=True))
         return tensor.tolist()
 
+    def on_any_rank(self, flags: list[bool]) -> list[bool]:
+        """For each flag, whether some rank has it set. One that has them all need not wait."""
+        if self.world_size == 1:
+            return flags
+        votes = torch.tensor(flags, dtype=torch.uint8)
+        work = dist.all_reduce(votes, dist.ReduceOp.MAX, self.host_group, async_op=True)
+        if all(flags):
+            return flags
+        self._wait(work)
+        return votes.bool().tolist()
+
+    def agree(self, number: int) -> bool:
+        """Whether every rank has the same one."""
+        highest, lowest = self.all_reduce_max([number, -number])
+        return highest == -lowest
+
+    def groups(self, size: int) -> tuple[Any, Any]:
+        """This rank's group of `size` neighbours, and that of the ranks at its place in each."""
+        grid = torch.arange(self.world_size).view(-1, size)
+        inner, outer = (
+            dist.new_subgroups_by_enumeration(rows.tolist(), self.timeout)[0]
+            for rows in (grid, grid.T)
+        )
+        return inner, outer
+
     def barrier(self) -> None:
         self.all_reduce_max([0])
 
@@ -154,6 +179,23 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
 
 def _deserialized(content: torch.Tensor) -> Any:
     return load(io.BytesIO(content.numpy().tobytes())) if len(content) else None
+
+
+@contextmanager
+def without_process_group(stand_in: Any = None) -> Iterator[None]:
+    """For users' code that one rank runs alone: it sees one process, and cannot wait for others."""
+    world, dist.group.WORLD = dist.group.WORLD, stand_in
+    try:
+        yield
+    finally:
+        dist.group.WORLD = world
+
+
+def all_gather_into(
+    whole: torch.Tensor, own: torch.Tensor, group: Any = None, **options: Any
+) -> Any:
+    name = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+    return getattr(dist, name)(whole, own, group, **options)  # torch has renamed it
 
 
 def under_torchrun() -> bool:

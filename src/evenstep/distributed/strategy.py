@@ -9,9 +9,9 @@ task weighs in something else, such as tokens, W is known only after the last fo
 step then multiplies by B / W. Scaling by 1 / B first keeps fp16 gradients in range.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -20,14 +20,18 @@ from evenstep.distributed.ranks import Ranks
 from evenstep.modules.blocks import Blocks
 from evenstep.modules.roots import Roots
 
+T = TypeVar("T")
 Number = torch.Tensor | float
 NO_CONTEXT = nullcontext()
 
 
 class Strategy:
     is_sharded = False
+    # Whether a pass runs collectives, so that every rank must take as many, with records or not.
+    passes_are_collective = False
     # Whether the optimizer's own random draws are keyed on the step.
     seeds_the_optimizer = False
+    is_exact_fsdp = False  # on one rank too, which then rounds as several do
     # A second model, for the EMA, where the first cannot be copied once it is placed.
     ema_model: nn.Module | None = None
 
@@ -42,7 +46,19 @@ class Strategy:
 
     def reducer(self, module: nn.Module) -> "Reducer":
         """For those parameters of `module` that require a gradient now. A collective."""
-        return Reducer(module.forward)
+        return Reducer(module.forward, self.ranks)
+
+    def syncing(self, is_padding: bool) -> AbstractContextManager[None]:
+        """Around a forward pass of training and its backward pass. Padding counts for nothing."""
+        return NO_CONTEXT
+
+    def in_lockstep(self, phase: object, function: Callable[[], T]) -> T:
+        """Calls the task's code for a micro-batch. It fails if the ranks' collectives differ."""
+        return function()
+
+    def on_whole_batch(self) -> AbstractContextManager[None]:
+        """Around `batch_loss`, which each rank runs by itself on the rows of all."""
+        return NO_CONTEXT
 
     def writers(self) -> Ranks:
         """The ranks that write a checkpoint together. A collective."""
@@ -62,16 +78,20 @@ class Reducer:
 
     divisor = 1
 
-    def __init__(self, forward: Callable[..., Any]) -> None:
-        """With an empty list of batches, `forward` gives a loss of zero."""
-        self.forward = forward
+    def __init__(self, forward: Callable[..., Any], ranks: Ranks) -> None:
+        """`forward` calls the function that it is given, as a pass whose gradient counts."""
+        self.forward, self.ranks = forward, ranks
         self.loss: Any = None
         self.weight: Any = None
 
-    def start(self, count: int, records: int) -> int:
-        """How many passes a rank with `count` micro-batches takes. The others wait for them."""
+    def without_backward(self, function: Callable[[], T]) -> T:
+        """Calls a function that uses the modules, and leaves no gradient in them."""
+        return function()
+
+    def start(self, counts: Sequence[int]) -> int:
+        """From each rank's number of micro-batches: the fewest passes that this one must take."""
         self.loss = self.weight = None
-        return count or 1
+        return counts[self.ranks.rank] or 1
 
     def accumulating(self, is_last: bool) -> AbstractContextManager[object]:
         """Around a forward and a backward pass."""

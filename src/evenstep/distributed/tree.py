@@ -5,8 +5,11 @@ size is a power of two that divides its start, and its value is that of its left
 its right half. Nothing in that depends on who computes which node, so neither does the rounding.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import NamedTuple, TypeVar
+
+from torch import Tensor
 
 T = TypeVar("T")
 
@@ -39,3 +42,30 @@ def walk(micro_batches: range, total: int) -> tuple[list[Node], int]:
         most = max(most, len(stack) + 1)
         push(stack, Node(number, 1), None, total, lambda *_: None)
     return [node for node, _ in stack], most
+
+
+def merged(nodes: Iterable[Node], total: int) -> tuple[Node, ...]:
+    """What is left of these partial sums once all that can be added are."""
+    stack: list[tuple[Node, None]] = []
+    for node in nodes:
+        push(stack, node, None, total, lambda *_: None)
+    return tuple(node for node, _ in stack)
+
+
+def add_rows(
+    stack: list[tuple[Node, Tensor]], nodes: tuple[Node, ...], rows: Tensor, total: int
+) -> None:
+    """Pushes a row for each node. Where they pair up, a whole level of the tree is one addition."""
+    while (parents := _parents(nodes)) is not None:
+        nodes, rows = parents, rows[0::2] + rows[1::2]
+    for node, row in zip(nodes, rows, strict=True):
+        push(stack, node, row, total, Tensor.add)
+
+
+@lru_cache(maxsize=1024)
+def _parents(nodes: tuple[Node, ...]) -> tuple[Node, ...] | None:
+    lefts = nodes[0::2]
+    rights = tuple(Node(start + size, size) for start, size in lefts if start % (2 * size) == 0)
+    if not nodes or len(nodes) % 2 or rights != nodes[1::2]:
+        return None
+    return tuple(Node(start, 2 * size) for start, size in lefts)

@@ -1,7 +1,9 @@
-"""Keeps FSDP's all-gathers in step when the ranks call different modules.
+"""Keeps the collectives inside modules in step when the ranks call different modules.
 
-Calling a sharded module is a collective. So before each call the ranks vote, on the host, on which
-module's turn it is. In validation and in hooks they need not agree: a rank that wants another
+Calling a sharded block or a synced BatchNorm is a collective. So before each call the ranks vote,
+on the host, on which module's turn it is.
+
+In validation and in hooks they need not agree: a rank that wants another
 module, or has nothing left to do, first takes part in the others' all-gather. So a rank may score
 fewer batches, and rank 0 may draw samples alone.
 
@@ -9,7 +11,7 @@ In training they must agree. A vote for each block would hold the host back on m
 two passes have called the same blocks, later ones follow that order, and vote only at its end.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,6 +23,10 @@ from evenstep.distributed.ranks import Ranks
 from evenstep.errors import SharedError
 
 _DONE = -1
+_OWN_STATISTICS = (
+    "BatchNorm takes its statistics over the whole batch, so all ranks must run the same layers.\n"
+    "Set micro_batch_size, without sync_batchnorm=true: each micro-batch then has its own."
+)
 
 
 @dataclass
@@ -31,6 +37,7 @@ class _Order:
     called: list[int] = field(default_factory=list)  # in this pass, so far
     is_steady: bool = False
     has_varied: bool = False
+    backward: int = 0  # a hash of the BatchNorm calls that this pass's result depends on
 
 
 class Turns:
@@ -38,8 +45,10 @@ class Turns:
         self.ranks = ranks
         self.units: list[Any] = []  # the modules that `fully_shard` was applied to
         self.held: list[Any] = []  # those that this rank keeps unsharded for now
+        self.forbids_blocks = False
         self._names: list[str] = []
-        self._orders: dict[str | None, _Order] = {}
+        self._batch_norms: dict[int, Callable[[], object]] = {}
+        self._orders: dict[object, _Order] = {}
         self._order: _Order | None = None  # during a forward pass of training
 
     def add(self, name: str, unit: Any, is_block: bool) -> None:
@@ -49,17 +58,27 @@ class Turns:
         self.units.append(unit)
         self._names.append(name)
 
+    def add_batch_norm(self, name: str, play_along: Callable[[], object]) -> int:
+        """After the units. `play_along` takes part in its collective, with no record."""
+        self._batch_norms[len(self._names)] = play_along
+        self._names.append(name)
+        return len(self._names) - 1
+
+    def take(self, batch_norm: int) -> None:
+        if self._order is not None:  # else the backward pass is recomputing it, as all ranks do
+            self._agree_on(batch_norm, self._order)
+
     def hold(self, unit: Any) -> None:
         self._wait_for(self.units.index(unit))
         unit.unshard()
         self.held.append(unit)
 
     @contextmanager
-    def in_lockstep(self, phase: str | None) -> Iterator[None]:
+    def in_lockstep(self, phase: object) -> Iterator[_Order]:
         """Around a forward pass of training."""
         self._order = order = self._orders.setdefault(phase, _Order())
         try:
-            yield
+            yield order
             self._wait_for(_DONE)
         finally:
             self._order = None
@@ -81,6 +100,11 @@ class Turns:
         self._wait_for(_DONE)
 
     def _before_call(self, number: int, *_: Any) -> None:
+        if self.forbids_blocks:
+            raise SharedError(
+                f"batch_loss calls {self._names[number]}, a block that FSDP shards.\nCall it in "
+                "encode, or leave its class out of parallel.blocks."
+            )
         self._wait_for(number)
 
     def _wait_for(self, wanted: int) -> None:
@@ -100,18 +124,29 @@ class Turns:
             for number in order.earlier[place:-1]:
                 self._play_along(number)
             order.is_steady = False
-        votes = list(map(int, self.ranks.all_reduce_max([wanted, -wanted, place, -place])))
-        highest, lowest, latest, earliest = votes[0], -votes[1], votes[2], -votes[3]
-        if (highest, latest) != (lowest, earliest):
-            skipped = order.earlier[earliest] if order.earlier and latest != earliest else highest
-            raise SharedError(
-                f"only some ranks call {self._names[skipped]} at this point of the step, and FSDP "
-                "needs them all to call the same blocks.\nSet parallel.blocks to the class of a "
-                "module around it that always runs."
-            )
+        mine = [wanted, place, order.backward * (wanted == _DONE)]
+        votes = list(map(int, self.ranks.all_reduce_max([*mine, *(-each for each in mine)])))
+        highest, lowest = votes[:3], [-each for each in votes[3:]]
+        if highest == lowest:
+            return
+        if highest[:2] == lowest[:2]:
+            raise SharedError(f"only some ranks' loss uses a BatchNorm's output. {_OWN_STATISTICS}")
+        skipped = highest[0]
+        if order.earlier and highest[1] != lowest[1] and order.earlier[lowest[1]] != _DONE:
+            skipped = order.earlier[lowest[1]]
+        cause = f"only some ranks call {self._names[skipped]} at this point of the step"
+        if skipped in self._batch_norms:
+            raise SharedError(f"{cause}. {_OWN_STATISTICS}")
+        raise SharedError(
+            f"{cause}, and FSDP needs them all to call the same blocks.\nSet parallel.blocks to "
+            "the class of a module around it that always runs."
+        )
 
     def _play_along(self, number: int) -> None:
         """Takes part in the all-gather of a unit that other ranks call."""
+        if number in self._batch_norms:
+            self._batch_norms[number]()
+            return
         unit = self.units[number]
         unit.reshard()
         unit.unshard()

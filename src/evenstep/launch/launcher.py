@@ -1,4 +1,4 @@
-"""Runs a job: in this process, or on ranks that torchrun's launcher starts."""
+"""Runs a job: as a rank of the user's own torchrun, in this process, or on ranks that it starts."""
 
 import json
 import logging
@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -16,15 +17,18 @@ from typing import Any
 
 import torch
 
+from evenstep.checks.job import check_job
 from evenstep.config.job import Job, Outcome
 from evenstep.config.settings import LaunchConfig, read_settings
-from evenstep.distributed.ranks import join
+from evenstep.distributed.ranks import join, under_torchrun
 from evenstep.environment import environment
+from evenstep.errors import UserError
 from evenstep.launch.callbacks import with_job_callbacks
 from evenstep.launch.failures import report
-from evenstep.launch.work import do_job
+from evenstep.launch.rank import do_job, run_rank, stop_when_orphaned
 from evenstep.loaders.feed import usable_cores
 from evenstep.signals import STOP_SIGNALS, handling, quit_now
+from evenstep.tracking.output import teeing
 from evenstep.tracking.run_folder import RunFolder
 
 _NOT_STARTED = "Stopped before training began."
@@ -33,13 +37,33 @@ _SECONDS_BEFORE_SIGKILL = 5  # for the ranks that outlive a failed one
 _RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**20)}
 _ADVICE: dict[int, str] = {
     signal.SIGKILL: "If memory ran out, set a smaller micro_batch_size.",
-    signal.SIGABRT: "NCCL ends a rank so once it has waited for launch.collective_timeout. To see "
-    "which rank is stuck, and where, set a shorter launch.stall_limit.",
+    signal.SIGABRT: "Its own output is above. NCCL also aborts a rank that has waited for "
+    "launch.collective_timeout: to see which rank is stuck, set a shorter launch.stall_limit.",
 }
 
 
 class _StoppedEarly(BaseException):
     pass
+
+
+@teeing()  # so that a closed terminal or `| head` does not end the run
+def start_run(compose_jobs: Callable[[], list[Job]]) -> int:
+    """Returns the exit status. There is one job, or none if Hydra only printed, as for `--cfg`."""
+    if under_torchrun():
+        agent, world_size = os.getppid(), int(os.environ["WORLD_SIZE"])
+        stop_when_orphaned(lambda: os.getppid() != agent)
+        return run_rank(lambda: _checked(compose_jobs()[0], world_size)).exit_status
+    return max((run_job(_checked(job)).exit_status for job in compose_jobs()), default=0)
+
+
+def _checked(job: Job, world_size: int | None = None) -> Job:
+    try:
+        if check_job(job, world_size).search is not None and job.sweep is None:
+            print("Note: This is one run. To search over search.space, add --multirun.")
+    except UserError:
+        job.remove_folder_if_empty()
+        raise
+    return job
 
 
 def run_job(job: Job) -> Outcome:

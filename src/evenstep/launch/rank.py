@@ -18,11 +18,13 @@ from evenstep.imports import import_torch
 from evenstep.launch.failures import append_to_log, is_lost_peer, report
 from evenstep.signals import STOP_SIGNALS, watch
 from evenstep.storage import write_text
+from evenstep.user_code import watch_imports
 
 if TYPE_CHECKING:
     from torch.distributed import Store
 
     from evenstep.config.job import Job, Outcome
+    from evenstep.distributed.ranks import Ranks
 
 _SECONDS_TO_SAVE_AS_AN_ORPHAN = 30
 
@@ -39,6 +41,21 @@ def stop_when_orphaned(is_orphan: Callable[[], bool]) -> None:
     watch(is_orphan, save_and_stop)
 
 
+def do_job(job: "Job", ranks: "Ranks", on_hang: Callable[[Exception], None]) -> "Outcome":
+    from evenstep.distributed.ranks import Crashed
+    from evenstep.runs.attempt import run_attempt
+    from evenstep.tools.predict import predict
+
+    try:
+        if job.replay is not None:
+            from evenstep.tools.replay import replay
+
+            return replay(job, ranks)
+        return run_attempt(job, ranks, on_hang) if job.predict is None else predict(job, ranks)
+    except Crashed as error:
+        error.raise_on_its_rank(ranks)
+
+
 def run_rank(make_job: Callable[[], "Job"], exchange: Path | None = None) -> "Outcome":
     """Returns an outcome that all ranks share. If this one alone fails, it exits the process.
 
@@ -51,7 +68,6 @@ def run_rank(make_job: Callable[[], "Job"], exchange: Path | None = None) -> "Ou
     from evenstep.distributed.ranks import join, torchrun_store
     from evenstep.launch.callbacks import with_job_callbacks
     from evenstep.launch.handshake import agree_on_attempt
-    from evenstep.launch.work import do_job
 
     shared_store = torchrun_store()
     if shared_store.check(["evenstep/outcome"]):  # torchrun took exit status 75 for a crash
@@ -147,6 +163,7 @@ def main(exchange: Path) -> None:
     if restarts and deadline is not None and time.time() >= deadline:
         return
     sys.path[:] = message["path"]
+    watch_imports()
     (exchange / f"pid-{os.getpid()}").touch()
     stop_when_orphaned(lambda: os.getppid() != message["launcher"])
     watch((exchange / "stop").exists, lambda: os.kill(os.getpid(), signal.SIGTERM))

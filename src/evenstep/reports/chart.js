@@ -130,6 +130,22 @@ function drawing(metric, axis, lines, x, y) {
   return svg;
 }
 
+// A dashed line at each of a run's marked steps. A mark is [metric, step, text].
+function addMarks(svg, metric, axis, runs, x) {
+  const texts = [];
+  for (const run of runs) {
+    const follow = follower([[0, 0, 0, 0, 0, 1], ...run.points]);
+    for (const [, step, text] of run.marks.filter((mark) => mark[0] === metric)) {
+      const at = x.at((follow(step) ?? run.points.at(-1))[axis]);
+      const d = `M${at},${BOX.bottom}V${BOX.top}m0,0l-3,-6h6z`;
+      const own = { class: "mark", "data-setting": run.setting, d, "stroke-width": 1, "stroke-dasharray": "2 2" };
+      svg.append(make("path", { ...pen(run), ...own, fill: colour(run.setting) }));
+      texts.push(`${text}.`);
+    }
+  }
+  return texts.length > 3 ? [...texts.slice(0, 3), `${texts.length - 3} more are marked.`] : texts;
+}
+
 function save(svg, metric, lines) {
   const width = Math.max(BOX.width, BOX.left + 30 + 7 * most(lines.map((line) => line.label.length)));
   const height = BOX.height + 6 + 15 * lines.length;
@@ -199,10 +215,12 @@ function chart(metric, { axis, isLog, hidden }) {
   if (wild.length) notes.push(`${wild.length} run(s) leave the chart. The log scale shows them.`);
   const values = runs.filter((run) => !wild.includes(run)).flatMap((run) => run.points.map((p) => p[VALUE]));
   if (metric.startsWith("perf/") && !isLog) values.push(0);
-  const x = scale([0, ...lines.map((line) => most(line.points.map((p) => p.x)))], BOX.left, BOX.right);
+  const starts = metric.endsWith(", each step") ? lines.map((line) => line.points[0].x) : [0];
+  const x = scale([...starts, ...lines.map((line) => most(line.points.map((p) => p.x)))], BOX.left, BOX.right);
   const y = scale(values, BOX.bottom, BOX.top, isLog, 0.04);
   const svg = drawing(metric, axis, lines, x, y);
   svg.setAttribute("aria-label", `${metric}. The arrow keys read its points.`);
+  notes.push(...addMarks(svg, metric, axis, runs, x));
   addReadout(svg, caption, axis, lines, x, y);
   heading.append(make("button", { onclick: () => save(drawing(metric, axis, lines, x, y), metric, lines) }, "Save SVG"));
   figure.append(svg, make("div", { class: "note" }, notes.join(" ")), caption);

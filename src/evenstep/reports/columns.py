@@ -1,13 +1,17 @@
 """The keys that tell runs apart, from their saved configs."""
 
+import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+from evenstep.tracking.saved_code import Digests
 
 REPEATS = ("seed", "dataset.fold")  # runs that differ only in these are one setting
 DATA = "data"  # a digest of what the files held, which older runs lack
+CODE = "code"  # a digest of the files in which the runs' code differs
 _TARGET = "._target_"
 
 
@@ -19,6 +23,7 @@ class Values:
     defining: tuple[str, ...] = ()  # the keys that say what the experiment is
     others: tuple[str, ...] = ()  # those that say how it was run, such as the loader's
     default: Callable[[str], Any] = lambda _key: None  # for a key that is newer than the run
+    code: Digests = field(default_factory=dict)
 
     def text(self, key: str) -> str:
         """Equal values have the same text. It is empty for another class's argument."""
@@ -31,6 +36,13 @@ class Values:
 
     def compared(self, key: str) -> str:
         return self.text(key) or "null"
+
+
+def with_code(run: Values, files: list[str]) -> Values:
+    """Its version of those files becomes one more key that defines it."""
+    versions = " ".join(run.code[path] for path in files if path in run.code)
+    digest = hashlib.sha256(versions.encode()).hexdigest()[:6] if versions else None
+    return replace(run, saved=run.saved | {CODE: digest}, defining=(*run.defining, CODE))
 
 
 def differing_keys(runs: list[Values]) -> list[str]:

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from evenstep.errors import UserError
-from evenstep.reports.columns import REPEATS, Values, differing_keys, shown
+from evenstep.reports.columns import REPEATS, Values, differing_keys, shown, with_code
 from evenstep.reports.results import Result
+from evenstep.sources.advice import listed
 from evenstep.tracking.directions import known_mode
 from evenstep.tracking.run_folder import RunFolder
+from evenstep.tracking.saved_code import differing_files
 
 ValuesOf = Callable[[RunFolder], Values]
 Table = tuple[list[str], list[list[Any]]]
@@ -21,6 +23,8 @@ class Comparison:
     def __init__(self, folder: Path, results: list[Result], values_of: ValuesOf | None) -> None:
         self.folder = folder
         values = {each: found for each in results if (found := _values(each, values_of))}
+        self.differing_files = differing_files(each.code for each in values.values())
+        values = {each: with_code(own, self.differing_files) for each, own in values.items()}
         columns = [shown(key, [*values.values()]) for key in differing_keys([*values.values()])]
         self.keys = [heading for heading, _ in columns]
         self.cells = {each: [""] * len(columns) for each in results}
@@ -91,6 +95,14 @@ class Comparison:
             f"{kind}: {what}" for kind in ("best", "last", "test") for what in ("mean", "std")
         )
         return [*self.setting_keys, "runs", "unfinished", "metric", *scored, "mark"], rows
+
+    def notes(self) -> list[str]:
+        if not self.differing_files:
+            return []
+        return [
+            f"The runs' code differs in {listed(self.differing_files, 8)}, so they are kept apart "
+            "by `code`. `evenstep report --pool-code` takes them as the same."
+        ]
 
     def failures(self) -> list[str]:
         return [

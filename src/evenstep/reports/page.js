@@ -1,6 +1,6 @@
 // The page. All that the reader chooses is in `state`, which the browser keeps for Back.
 const everything = [...data.settings.keys()];
-const fresh = { view: data.chosen, axis: 0, isLog: false, hidden: [], summaryOrder: null, runsOrder: null };
+const fresh = { view: data.chosen, axis: data.axis ?? 0, isLog: false, hidden: [], summaryOrder: null, runsOrder: null };
 const key = JSON.stringify([data.settings, data.views.map((view) => view.metric)]);
 const state = history.state?.key === key ? history.state : { key, ...fresh };
 const [overview, controls, charts, runs] = ["summary", "axes", "charts", "runs"].map((id) => make("div", { id }));
@@ -104,7 +104,7 @@ if (data.details) {
   if (plan) section("Plan", make("pre", {}, plan.replace(/^Plan\n/, "")));
   section("Config", make("pre", {}, config));
 } else {
-  document.body.append(make("h1", {}, data.title), overview);
+  document.body.append(make("h1", {}, data.title), ...data.notes.map((text) => make("pre", { class: "notes" }, text)), overview);
   section("Curves", controls, charts);
   section("Runs", runs, ...failures);
 }

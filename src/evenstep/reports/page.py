@@ -20,7 +20,7 @@ from evenstep.tracking.media import Kind, find_media
 from evenstep.tracking.run_folder import RunFolder
 
 PAGE = "report.html"
-_VERSION = b'<meta name="generator" content="evenstep report 2">'
+_VERSION = b'<meta name="generator" content="evenstep report 3">'
 _MOST_MEDIA_STEPS, _MEDIA_BYTES = 24, 16 * 2**20  # for one name, and for all
 _MOST_CHARACTERS, _MOST_ROWS = 20_000, 200
 
@@ -44,15 +44,21 @@ def refresh_run_page(result: Result) -> None:
 
 def write_page(comparison: Comparison, metric: str | None = None) -> Path:
     """`metric` is the one that the tables open with."""
+    write_text(path := comparison.folder / PAGE, page_text(page_data(comparison, metric)))
+    return path
+
+
+def page_data(comparison: Comparison, metric: str | None = None) -> dict[str, Any]:
     first, choices = comparison.results[0], [None, *comparison.metrics]
     is_one = first.folder.path == comparison.folder
     setting_of = {run: n for n, group in enumerate(comparison.settings) for run in group}
-    data = {
+    return {
         "title": comparison.folder.name,
         "metric": comparison.metric,
         "chosen": choices.index(metric),
         "views": [_view(comparison, each) for each in choices],
         "failures": comparison.failures(),
+        "notes": comparison.notes(),
         "settings": [comparison.label(group[0], False) for group in comparison.settings],
         "runs": [
             {
@@ -61,20 +67,22 @@ def write_page(comparison: Comparison, metric: str | None = None) -> Path:
                 "failed": each.status == "failed",
                 "page": f"./{quote(os.fsencode(comparison.path_of(each)))}/{PAGE}",
                 "curves": {name: curve.drawn() for name, curve in each.curves.items()},
+                "marks": [[s.name, s.step, f"A spike at {s}"] for s in each.spikes],
             }
             for each in comparison.results
         ],
         "details": _details(first) if is_one else None,
     }
+
+
+def page_text(data: dict[str, Any]) -> str:
     here = Path(__file__).parent
     page = (here / "page.html").read_text(encoding="utf-8")
     scripts = (here / f"{name}.js" for name in ("elements", "chart", "page"))
     page = page.replace("/* scripts */", "\n".join(p.read_text(encoding="utf-8") for p in scripts))
     # With no `<` in it, nothing in the data can end its element.
     text = json.dumps(data, separators=(",", ":")).replace("<", r"\u003c")
-    page = page.replace("/* data */", text)
-    write_text(path := comparison.folder / PAGE, page)
-    return path
+    return page.replace("/* data */", text)
 
 
 def _view(comparison: Comparison, metric: str | None) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from evenstep.reports.comparison import Comparison, ValuesOf
 from evenstep.reports.page import PAGE, refresh_run_page, write_page
 from evenstep.reports.results import Result, find_runs
 from evenstep.reports.tables import aligned, printable, write_csv
+from evenstep.storage import writing_output
 from evenstep.tracking.metrics_file import count_damaged_lines
 from evenstep.tracking.run_folder import RunFolder
 
@@ -30,25 +31,24 @@ def write_report(
     if mode is not None:
         comparison.stated_modes[metric or comparison.metric] = mode
     _print(comparison, metric)
-    for name, mark in _MARKS.items():
-        if (path := folder / name).is_file() and path.stat().st_size and not _has(path, mark):
-            raise UserError(f"{path} is not from evenstep, and would be replaced.\nRename it.")
+    for name in _MARKS:
+        refuse_to_replace(folder / name, name)
     write_csv(folder / "report.csv", *comparison.runs(metric))
     scored = [name for name in comparison.metrics if name != "lr" and not name.startswith("perf/")]
     rows = [row for name in scored for row in comparison.summary(name)[1]]
     write_csv(folder / "summary.csv", comparison.summary()[0], rows)
     for result in comparison.results if paths != [folder] else ():
         refresh_run_page(result)
-    try:
+    with writing_output(folder / PAGE):
         page = write_page(comparison, metric)
-    except OSError as error:
-        raise UserError(f"{folder / PAGE} cannot be written: {error.strerror}.") from error
     print(f"\nThe curves are in {page}, and the tables in summary.csv and report.csv beside it.")
 
 
-def _has(path: Path, mark: bytes) -> bool:
-    with path.open("rb") as file:
-        return re.match(mark, file.read(2**16)) is not None
+def refuse_to_replace(path: Path, kind: str) -> None:
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as file:
+            if re.match(_MARKS[kind], file.read(2**16)) is None:
+                raise UserError(f"{path} is not from evenstep, and would be replaced.\nRename it.")
 
 
 def _print(comparison: Comparison, metric: str | None) -> None:
@@ -63,7 +63,12 @@ def _print(comparison: Comparison, metric: str | None) -> None:
     print(aligned(*comparison.runs(metric)))
     for failure in comparison.failures():
         print(f"Failed: {printable(failure)}")
+    for note in comparison.notes():
+        print(f"Note: {printable(note)}")
     for result in comparison.results:
+        run = f" in {comparison.path_of(result)}" if len(comparison.results) > 1 else ""
+        for spike in result.spikes:
+            print(printable(f"Spike{run} at {spike}"))
         if damaged := count_damaged_lines(result.folder.metrics):
             print(
                 f"Warning: {result.folder.metrics} has {damaged:,} damaged line(s), left out here."

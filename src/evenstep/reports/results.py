@@ -8,6 +8,8 @@ from typing import Any
 
 from evenstep.errors import UserError
 from evenstep.reports.curves import Curve, read_curves
+from evenstep.reports.spikes import Spike, find_spikes
+from evenstep.tracking.losses import Losses
 from evenstep.tracking.run_folder import RunFolder
 
 
@@ -19,17 +21,19 @@ class Result:
     sweep: str | None = None
     curves: dict[str, Curve] = field(default_factory=dict)
     step: int | None = None
+    spikes: list[Spike] = field(default_factory=list)
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Result":
         """A run that cannot be read is listed as such, and hides no other."""
         try:
             sweep, summary = folder.read("run").get("sweep"), folder.read("summary")
+            spikes = find_spikes(Losses.read(folder.losses))
         except UserError as error:
             return cls(folder, "unreadable", {"error": str(error)})
         status = summary.get("status", "running")
         status = "killed" if status == "running" and not folder.is_in_use() else status
-        return cls(folder, status, summary, sweep, *read_curves(folder.metrics))
+        return cls(folder, status, summary, sweep, *read_curves(folder.metrics), spikes)
 
     @property
     def objective(self) -> tuple[str, str] | None:
@@ -60,7 +64,7 @@ def find_runs(folder: Path) -> list[Path]:
     for path, inner, files in os.walk(folder, followlinks=True):
         is_new = (real := Path(path).resolve()) not in seen
         seen.add(real)
-        own = ("checkpoints", "media", "wandb") if "run.json" in files else ()
+        own = ("checkpoints", "code", "media", "wandb") if "run.json" in files else ()
         inner[:] = sorted(name for name in inner if is_new and name[0] != "." and name not in own)
         found += [Path(path)] if is_new and "run.json" in files else []
     return found

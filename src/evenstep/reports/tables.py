@@ -4,9 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from evenstep.errors import UserError
 from evenstep.spreadsheets import csv_text
-from evenstep.storage import write_text
+from evenstep.storage import write_text, writing_output
 
 
 def aligned(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
@@ -27,10 +26,8 @@ def printable(text: str) -> str:
 
 
 def write_csv(path: Path, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    try:
+    with writing_output(path):
         write_text(path, csv_text(headings, rows))
-    except OSError as error:
-        raise UserError(f"{path} cannot be written: {error.strerror}.") from error
 
 
 def _cell(value: object) -> str:

@@ -19,14 +19,9 @@ from evenstep.config.hydra_runtime import configure_logging
 from evenstep.config.job import Job, Outcome
 from evenstep.distributed.ranks import Ranks
 from evenstep.imports import import_optimizers
+from evenstep.runs import outcome
 from evenstep.runs.fork import inherit
 from evenstep.runs.mirrored import mirror_of, resume_with_mirror
-from evenstep.runs.outcome import (
-    already_finished,
-    explained_errors,
-    give_up,
-    train_to_outcome,
-)
 from evenstep.runs.pruning import pruning_check
 from evenstep.runs.resume import (
     ResumeState,
@@ -56,28 +51,24 @@ def run_attempt(job: Job, ranks: Ranks, on_hang: Callable[[Exception], None]) ->
         resume = _lock_and_read(folder, job, ranks, mirror, cleanup)
         job = job.continuing(resume.accept, resume.commits)
         cleanup.enter_context(job.in_workdir())
-        factory = cleanup.enter_context(closing(Factory(job, ranks)))
-        factory.trained_on = np.asarray(resume.trained_on).view(np.uint64)
+        trained_on = np.asarray(resume.trained_on).view(np.uint64)
+        factory = cleanup.enter_context(closing(Factory(job, ranks, trained_on=trained_on)))
         if resume.finished is not None:
             with ranks.share_errors():
                 if ranks.is_rank_zero:
                     check_finished_data(factory, folder)
-            return already_finished(resume.finished, resume.notes, folder, job, ranks)
+            return outcome.already_finished(resume.finished, resume.notes, folder, job, ranks)
         cleanup.enter_context(teeing(log, f"[{job.name}] " if job.side_by_side else ""))
         if not configure_logging(job.hydra):
             cleanup.enter_context(showing_logs(log, job.hydra["verbose"]))
         import_optimizers()
         cleanup.enter_context(factory.torch_switches())
-        watchdog = Watchdog(ranks, job.deadline, on_hang)
+        watchdog = Watchdog(ranks, job.deadline, on_hang, factory.loaders)
         cleanup.enter_context(watchdog.watching())
-        cleanup.enter_context(explained_errors(factory))
+        cleanup.enter_context(outcome.explained_errors(factory))
 
         experiment, data = _build_on_local_rank_zero_first(factory, resume)
-        watchdog.beat()
-        watchdog.stall_limit = wall_time("launch.stall_limit", factory.settings.launch.stall_limit)
-        watchdog.loader_activity = lambda: next(
-            filter(None, (each.activity() for each in factory.loaders)), None
-        )
+        watchdog.limit_stalls(wall_time("launch.stall_limit", factory.settings.launch.stall_limit))
         plan, inherited, findings = _plan_and_check(experiment, folder, resume, data)
         sums = findings.sums if factory.shards == 1 else None
         draws = ranks.is_rank_zero and not folder.picture.exists()
@@ -88,6 +79,7 @@ def run_attempt(job: Job, ranks: Ranks, on_hang: Callable[[Exception], None]) ->
             watchdog=watchdog,
             contents=data,
             last_step=resume.last_step,
+            has_checkpoint=resume.has_checkpoint,
             mirror=mirror,
             on_first_batch=(lambda batch: draw_batch(batch, augment, folder.picture))
             if draws
@@ -113,12 +105,18 @@ def run_attempt(job: Job, ranks: Ranks, on_hang: Callable[[Exception], None]) ->
                     with folder.writing():
                         log.open(folder.log)
                         start_tracking(experiment, trainer, folder, plan, resume)
-                    watchdog.give_up = lambda error: give_up(trainer, folder, error, on_hang)
+                    watchdog.before_giving_up(partial(outcome.record_hang, trainer, folder))
             if not ranks.is_rank_zero:
                 log.open(folder.log if folder.log.exists() else None)
             # `last.pt` must be where the run resumes from, and not a parent's or an older file.
             fell_back = resume.has_checkpoint and resume.last_step is None
-            return train_to_outcome(experiment, trainer, folder, fell_back or is_fork)
+            with outcome.recording_failure(trainer, folder):
+                with outcome.explained_errors(factory), ranks.with_timeout():
+                    if fell_back or is_fork:
+                        trainer.save()
+                    status = trainer.train()
+                    trainer.wait_for_save()
+            return outcome.record_outcome(trainer, folder, status)
 
 
 def _pruning(job: Job, ranks: Ranks) -> Callable[[int, float | None], bool]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from evenstep.checkpoints.files import Checkpoints, read_checkpoint
+from evenstep.checkpoints.files import read_checkpoint
 from evenstep.checkpoints.only_trained import completed
 from evenstep.checkpoints.shard_files import Stored
 from evenstep.checks.leaks import check_unseen
@@ -17,6 +17,7 @@ from evenstep.config.experiment import Experiment
 from evenstep.config.saved import SavedRun
 from evenstep.config.trees import flatten
 from evenstep.errors import SharedError, UserError
+from evenstep.runs.fork_point import fork_point
 from evenstep.sources.contents import Contents, changes
 from evenstep.sources.labels import classes_of
 from evenstep.training.optimizer_specs import read_specs
@@ -28,22 +29,31 @@ _DEFINES_WHAT_IS_FROZEN = ("model", "task", "callbacks", "param_groups", "keep_i
 
 def inherit(
     experiment: Experiment, data: Contents
-) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
-    """The parts of a checkpoint to start from, what `run.json` says of the parent, and notes."""
+) -> tuple[dict[str, Any] | None, dict[str, Any], list[str]]:
+    """Any parts of a checkpoint to start from, what `run.json` says of the parent, and notes."""
     wanted = experiment.settings.parent
     parent = SavedRun.open(str(wanted.run))
     if parent.folder.path.resolve() == Path(experiment.factory.job.folder).resolve():
         raise UserError("parent.run is this run's own folder. Use another hydra.run.dir.")
-    path = Checkpoints(parent.folder.path).named(wanted.checkpoint)
-    theirs = read_checkpoint(path, only_weights=wanted.take == "weights")
-    theirs = completed(theirs, {"model": experiment.model})
+    parent, path, take = fork_point(experiment, parent)
+    origin = {
+        "run": parent.url or str(parent.folder.path),
+        "id": parent.metadata["id"],
+        "take": take,
+    }
+    if path is None:
+        note = (
+            f"{parent.folder} has no checkpoint from before skip_steps, so this starts at step 0."
+        )
+        return None, origin | {"checkpoint": None, "step": 0}, [note]
+    checkpoint = read_checkpoint(path, only_weights=take == "weights")
+    theirs = completed(checkpoint, {"model": experiment.model})
     if (task := experiment.modes.roots.get("task")) is not None:
         with suppress(SharedError):  # another task's frozen weights are its own
             theirs = completed(theirs, {"task": task})
-    origin = {"run": wanted.run, "id": parent.metadata["id"], "checkpoint": path.name}
-    origin |= {"step": theirs["step"], "take": wanted.take}
+    origin |= {"checkpoint": path.name, "step": theirs["step"]}
 
-    state, notes = _weights_that_fit(experiment, theirs, path)
+    state, notes = _weights_that_fit(experiment, theirs, path, take == "all")
     check_unseen(experiment.factory, parent, theirs, data)
     then, now = parent.folder.read("plan").get("classes"), classes_of(experiment.splits.train)
     if then and now and then != now and len(then) == len(now):
@@ -52,7 +62,7 @@ def inherit(
             f"The classes differ from the parent's, and the outputs keep their weights: that of "
             f"{old} now stands for {new}."
         )
-    if wanted.take == "weights":
+    if take == "weights":
         return state | {"ema": None}, origin, [f"Starting from the weights of {path}.", *notes]
 
     plan = experiment.plan
@@ -110,10 +120,9 @@ def inherit(
 
 
 def _weights_that_fit(
-    experiment: Experiment, theirs: dict[str, Any], path: Path
+    experiment: Experiment, theirs: dict[str, Any], path: Path, takes_all: bool
 ) -> tuple[dict[str, Any], list[str]]:
     """Of the model and of a task that is a module. Only the model's must all fit."""
-    takes_all = experiment.settings.parent.take == "all"
     state: dict[str, Any] = {
         "train_weights": None,
         "partial": [],

@@ -1,20 +1,19 @@
-"""Runs the loop, and records and prints how it ended."""
+"""Records and prints how a run has ended."""
 
 import shlex
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 
-from evenstep.config.experiment import Experiment
 from evenstep.config.factory import Factory
 from evenstep.config.job import Job, Outcome
 from evenstep.distributed.ranks import Ranks
 from evenstep.errors import SharedError, UserError
 from evenstep.reports.page import write_run_page
-from evenstep.secret_values import scrubbed
+from evenstep.runs.run_files import save_late_imports
 from evenstep.tracking.console import scores_text
 from evenstep.tracking.run_folder import RunFolder, Status, command
 from evenstep.training.loss_meter import Diverged
@@ -23,20 +22,16 @@ from evenstep.training.trainer import Trainer
 _SAVERS = "precision=bf16, parallel.activation_checkpointing=true or parallel=fsdp"
 
 
-def train_to_outcome(
-    experiment: Experiment, trainer: Trainer, folder: RunFolder, save_first: bool
-) -> Outcome:
+@contextmanager
+def recording_failure(trainer: Trainer, folder: RunFolder) -> Iterator[None]:
     try:
-        with explained_errors(experiment.factory), trainer.ranks.with_timeout():
-            if save_first:
-                trainer.save()
-            status = trainer.train()
-            trainer.wait_for_save()
+        yield
     except Diverged as diverged:
         error = SharedError(
             f"{diverged}\nNo checkpoint was saved in that state. To see the step's records: "
             f"{command('show', folder)} --step {diverged.step}\n"
-            "A lower optimizer.lr, or clip_grad_norm=1, may help."
+            "A lower optimizer.lr or clip_grad_norm=1 may help, and a fork can leave steps out "
+            "with skip_steps."
         )
         _finish(trainer, folder, "failed", str(error))
         raise error from diverged
@@ -45,6 +40,9 @@ def train_to_outcome(
             trainer, folder, "failed", str(error) if isinstance(error, UserError) else repr(error)
         )
         raise
+
+
+def record_outcome(trainer: Trainer, folder: RunFolder, status: Status) -> Outcome:
     summary, info = _finish(trainer, folder, status), trainer.tracker.console.info
     with trainer.ranks.share_errors():
         _finish_mirror(trainer)
@@ -67,15 +65,12 @@ def train_to_outcome(
     return Outcome(status, trainer.ranks.broadcast(_objective(summary)))
 
 
-def give_up(
-    trainer: Trainer, folder: RunFolder, error: Exception, end: Callable[[Exception], None]
-) -> None:
-    """For a run that hangs. It asks nothing of the loggers, which may be the cause."""
+def record_hang(trainer: Trainer, folder: RunFolder, error: Exception) -> None:
+    """It asks nothing of the loggers, which may be the cause."""
     summary = trainer.tracker.summary("failed", trainer.step, trainer.best.summary())
     trainer.tracker.console.log_only(f"Failed: {error}")
     with suppress(OSError):
         folder.write_last_summary(summary | {"error": str(error)})
-    end(error)
 
 
 @contextmanager
@@ -104,6 +99,16 @@ def _explained_by_device(error: Exception, factory: Factory) -> UserError | None
         return UserError(
             f"{cause.split()[0]} is not repeatable on this device, which deterministic and exact "
             "need.\nReplace it, as adaptive pooling by a mean, or bilinear by nearest resizing."
+        )
+    if isinstance(error, RuntimeError) and "Expected to have finished reduction" in cause:
+        return UserError(
+            "the loss does not use every parameter that is trained, and DDP waits for their "
+            "gradients.\nSet find_unused_parameters=true, or remove or freeze what is not used."
+        )
+    if type(error).__name__ == "FailOnRecompileLimitHit":
+        return UserError(
+            "exact=true compiles each shape of input apart, and the model has met too many.\nPad "
+            "the inputs to a few sizes, or set compile=false."
         )
     if not isinstance(error, torch.OutOfMemoryError):
         return None
@@ -138,12 +143,15 @@ def _finish(
         trainer.tracker.console.info(f"Warning: {cause}")
     summary = trainer.tracker.summary(status, trainer.step, trainer.best.summary())
     if error is not None:
-        summary["error"] = scrubbed(error)
+        summary["error"] = error
         trainer.tracker.console.log_only(f"Failed: {error}")
     try:
+        with suppress(UserError):
+            trainer.log_losses()  # after a failure, up to the step that diverged
         trainer.tracker.finish(summary)
         if trainer.ranks.is_rank_zero:
             with folder.writing():
+                save_late_imports(folder)
                 write_run_page(folder)
     except (OSError, UserError) as cause:
         if error is None:  # otherwise the first error says more, such as that the disk is full

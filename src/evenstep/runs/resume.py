@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from evenstep import migrate
 from evenstep.checkpoints.files import Checkpoints, read_checkpoint
+from evenstep.checkpoints.state import Checkpoint
 from evenstep.checks.records import SAMPLED, data_of
 from evenstep.clock import Plateau
-from evenstep.config import identity, migrate
+from evenstep.config import identity
 from evenstep.config.experiment import Experiment
 from evenstep.config.factory import Factory
 from evenstep.config.job import Job
@@ -21,15 +23,17 @@ from evenstep.config.trained_on import read_trained_on
 from evenstep.errors import UserError
 from evenstep.refusals import refuse
 from evenstep.samplers import Sequential
+from evenstep.sources.advice import listed
 from evenstep.sources.contents import Contents, changes
 from evenstep.sources.fingerprint import fingerprint
 from evenstep.sources.kinds import length_of
 from evenstep.storage import DamagedFile
 from evenstep.tracking.metrics_file import last_step
 from evenstep.tracking.run_folder import RunFolder, command
+from evenstep.tracking.saved_code import changed_since
 
 _MAX_DIFFERENCES_SHOWN = 8
-_OF_THE_SAMPLER = ("order", "starts of sampler.stages")
+OF_THE_SAMPLER = ("order", "starts of sampler.stages")
 
 
 @dataclass
@@ -38,7 +42,7 @@ class ResumeState:
 
     metadata: dict[str, Any] = field(default_factory=dict)  # run.json
     finished: dict[str, Any] | None = None  # the summary, if there is nothing left to do
-    checkpoint: dict[str, Any] | None = None  # on rank 0, until it is loaded
+    checkpoint: Checkpoint | None = None  # on rank 0, until it is loaded
     path: Path | None = None  # of the checkpoint, on rank 0
     has_checkpoint: bool = False
     bookmark: Any = None  # the checkpoint's place in an iterable
@@ -89,6 +93,8 @@ def find_resume_state(folder: RunFolder, job: Job) -> ResumeState:
     notes = [f"{key} was {old}, and is now {new}." for key, (old, new) in changed.items()]
     if summary.get("status") == "finished":
         if not identity.touches(changed, identity.EXTENDS_A_RUN):
+            if edited := changed_since(saved.metadata):
+                notes.append(f"The code has changed since: {listed(edited, 8)}.")
             return ResumeState(saved.metadata, finished=summary, notes=notes)
         if not job.may_extend:
             raise UserError(
@@ -99,7 +105,7 @@ def find_resume_state(folder: RunFolder, job: Job) -> ResumeState:
     if job.config.get("exact"):
         notes += [
             f"{key} has changed, so the bits may differ from an unbroken run's."
-            for key in ("channels_last", "val_batch_size", "loader._target_")
+            for key in ("channels_last", "val_batch_size", "loader._target_", "parallel.kind")
             if key in differences
         ]
     if "compile" in differences:
@@ -127,7 +133,8 @@ def check_checkpoint(
     experiment: Experiment, folder: RunFolder, resume: ResumeState, data: Contents
 ) -> list[str]:
     """Refuses a checkpoint that the run cannot resume from. Returns notes on a new length."""
-    state = resume.checkpoint or {}
+    state = resume.checkpoint
+    assert state is not None
     step, total = state["step"], experiment.plan.total_steps
     migrate.check_can_resume(resume.metadata, experiment.config, experiment.model)
     then, now = state["stream"] | state["data"], experiment.pipeline.fingerprint | data
@@ -169,7 +176,7 @@ def check_finished_data(factory: Factory, folder: RunFolder) -> None:
         now = fingerprint(factory.splits.train, Sequential(1)) | data_of(factory)
     except UserError:  # data that is gone has no new scores either
         return
-    then = {k: v for k, v in (state["stream"] | state["data"]).items() if k not in _OF_THE_SAMPLER}
+    then = {k: v for k, v in (state["stream"] | state["data"]).items() if k not in OF_THE_SAMPLER}
     fix = "Put it back or, to train on today's data, use another hydra.run.dir or hydra.sweep.dir."
     _refuse_changes(changes(then, now), f"the data has changed since {folder.path} finished", fix)
 

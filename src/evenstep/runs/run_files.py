@@ -1,4 +1,4 @@
-"""What rank 0 writes and prints when an attempt starts."""
+"""What rank 0 writes and prints when an attempt starts, and adds when it ends."""
 
 import json
 import uuid
@@ -12,14 +12,15 @@ from evenstep.config.experiment import Experiment
 from evenstep.config.trained_on import write_trained_on
 from evenstep.config.trust import note_as_own
 from evenstep.runs.resume import ResumeState
+from evenstep.sources.advice import listed
 from evenstep.sources.digest import digest
 from evenstep.sources.holdout import NO_MARKS
 from evenstep.tracking import RunInfo
-from evenstep.tracking.provenance import record_code
+from evenstep.tracking.provenance import ATTEMPTS, describe_attempt, write_packages
 from evenstep.tracking.run_folder import RunFolder
+from evenstep.tracking.saved_code import add_code, save_code
 from evenstep.training.trainer import Trainer
-
-_ATTEMPTS = "sittings"  # the key under which `run.json` stores the attempts
+from evenstep.user_code import imported
 
 
 def start_tracking(
@@ -30,25 +31,25 @@ def start_tracking(
     resume: ResumeState,
 ) -> None:
     job, info, resumed = experiment.factory.job, trainer.tracker.console.info, resume.has_checkpoint
-    metadata = {"id": uuid.uuid4().hex[:12], "parent": None, _ATTEMPTS: [], **resume.metadata}
+    metadata = {"id": uuid.uuid4().hex[:12], "parent": None, ATTEMPTS: [], **resume.metadata}
     if trainer.saver.mirror is not None:
         trainer.saver.mirror.claim(metadata["id"], experiment.config, job.links)
     checkpoints = trainer.saver.checkpoints
     if folder.read_summary().get("status") == "finished" and resume.last_step is not None:
         checkpoints.preserve_last(f"finished-step-{resume.last_step}.pt")
     checkpoints.remove_unused_shards()
-    trainer.tracker.has_checkpoint = resumed
     summary = trainer.tracker.summary("running", trainer.step, trainer.best.summary())
     if not folder.holds_a_run():  # first, since it marks the folder as a run's
         folder.write("summary", summary)
 
-    number = len(metadata[_ATTEMPTS]) + 1
-    code = record_code(folder.path, f"-{number}" if number > 1 else "")
-    metadata[_ATTEMPTS].append(
-        {"step": trainer.step, "world_size": trainer.ranks.world_size, **code}
-    )
+    attempts, ranks = metadata[ATTEMPTS], trainer.ranks
+    attempts.append(describe_attempt(trainer.step, ranks.world_size, ranks.device))
+    write_packages(folder, len(attempts))
+    if changed := save_code(folder, attempts):
+        resume.notes.append(f"The code has changed since the last attempt: {listed(changed, 8)}.")
     folder.write("summary", summary)
     factory, carved = experiment.factory, experiment.splits.carved
+    assert factory.trained_on is not None
     write_trained_on(folder, np.union1d(factory.trained_on, carved.marks if carved else NO_MARKS))
     # JSON would turn a dict's numbers into text, so such a fact is found in the data each time.
     facts = {k: v for k, v in factory.facts.items() if json.loads(json.dumps(v)) == v}
@@ -66,4 +67,12 @@ def start_tracking(
     run_info = RunInfo(
         folder, metadata["id"], job.name, group, experiment.config, trainer.step, has_epochs, info
     )
-    trainer.tracker.start(run_info, build_loggers(experiment.settings), resumed)
+    trainer.tracker.start(run_info, build_loggers(experiment.settings), trainer.loss_names, resumed)
+
+
+def save_late_imports(folder: RunFolder) -> None:
+    """The files that were imported only during training, as by a hook."""
+    metadata = folder.read("run")
+    if metadata and add_code(folder, metadata[ATTEMPTS][-1], imported()):
+        folder.write("run", metadata)
+        note_as_own(folder)

@@ -99,7 +99,7 @@ def score_test_split(experiment: Experiment, console: Console, watchdog: Watchdo
 
     # A second sharded model, in the room that the gradients had.
     model, task = build_modules(factory, experiment.pipeline, leave_on_meta=True)
-    roots, strategy = roots_of(model, module_of(task)), factory.strategy(experiment.pipeline)
+    roots, strategy = roots_of(model, module_of(task)), factory.strategy()
     strategy.place(roots, blocks_of(roots, factory.settings))
     modules, ema = by_checkpoint_key(roots), make_ema(model, factory.settings.ema_decay, strategy)
     for module in modules.values():
@@ -114,5 +114,4 @@ def score_test_split(experiment: Experiment, console: Console, watchdog: Watchdo
 
 
 def _weights_in(path: Path) -> dict[str, Any]:
-    state = read_checkpoint(path, only_weights=True)
-    return {key: state[key] for key in _KEPT}
+    return {k: v for k, v in read_checkpoint(path, only_weights=True).items() if k in _KEPT}

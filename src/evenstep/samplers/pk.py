@@ -59,6 +59,11 @@ class PK(Sampler):
 
     def warnings(self, positions: int) -> list[str]:
         found = by_class(self.classes, np.full(len(self.classes), positions / len(self.classes)))
+        if self.pattern_size == self.group_size:
+            found.append(
+                f"With batch_size={self.pattern_size} and as large a sampler.k, a batch has one "
+                "label, and so no negatives."
+            )
         if small := int((self.classes.sizes < self.group_size).sum()):
             found.append(
                 f"{small} class(es) have fewer than sampler.k={self.group_size} records, and "

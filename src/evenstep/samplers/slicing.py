@@ -13,6 +13,12 @@ def share(count: int, parts: int, part: int) -> slice:
     return slice(start, start + size + (part < remainder))
 
 
+def exact_micro_batch_size(batch_size: int) -> int:
+    """The cut of `exact=true` if none is given. Stored runs rely on it never changing."""
+    count = 8 if batch_size >= 64 else 4 if batch_size >= 16 else 2 if batch_size >= 4 else 1
+    return -(-batch_size // count)
+
+
 @dataclass(frozen=True)
 class Slicing:
     """Splits a step's batch across ranks, and into micro-batches for gradient accumulation."""
@@ -20,6 +26,7 @@ class Slicing:
     world_size: int = 1
     micro_batch_size: int | None = None
     group_size: int = 1  # this many consecutive records stay in one micro-batch
+    in_turn: bool = False  # deals them like cards, and not in one stretch for each rank
 
     def check(self, ruler: Ruler, pattern_size: int = 1) -> None:
         """Refuses sizes that cannot be split. Batches must start at multiples of `pattern_size`."""
@@ -57,6 +64,8 @@ class Slicing:
             return [positions]
         starts = range(0, len(positions), size or self.group_size)
         mine = starts[share(len(starts), self.world_size, rank)]
+        if self.in_turn:
+            mine = starts[rank :: self.world_size]
         if size is None:
             return [positions[mine.start : mine.stop]] if mine else []
         return [positions[at : at + size] for at in mine]

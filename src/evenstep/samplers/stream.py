@@ -44,8 +44,12 @@ class Stream:
                 yield MicroBatch(positions, records[at : at + len(positions)], batch.start)
 
 
-def one_pass(size: int, batch_size: int, rank: int, world_size: int) -> Iterator[MicroBatch]:
+def one_pass(
+    size: int, batch_size: int, rank: int, world_size: int, micro_batch_size: int | None = None
+) -> Iterator[MicroBatch]:
     """A rank's part of one pass in the dataset's own order, with nothing padded or dropped."""
+    step = micro_batch_size or batch_size
     for start in range(rank * batch_size, size, world_size * batch_size):
-        positions = range(start, min(start + batch_size, size))
-        yield MicroBatch(positions, np.arange(positions.start, positions.stop), start)
+        batch = range(start, min(start + batch_size, size))
+        for positions in (batch[at : at + step] for at in range(0, len(batch), step)):
+            yield MicroBatch(positions, np.arange(positions.start, positions.stop), start)

@@ -13,6 +13,7 @@ from evenstep.checks.job import check_job
 from evenstep.config.compose import compose, run_with_hydra
 from evenstep.config.job import EXIT_STATUS, Job, Outcome
 from evenstep.config.request import Request, quoted
+from evenstep.config.snapshot import frozen_code
 from evenstep.config.sweep_syntax import first_job
 from evenstep.errors import UserError
 from evenstep.launch.callbacks import sweep_callbacks
@@ -51,9 +52,11 @@ def run_through_plugins(request: Request, sample: Job) -> int:
         if request.without("hydra.launcher.max_num_timeout") == request:
             pinned = pinned.plus(f"hydra.launcher.max_num_timeout={_MAX_REQUEUES}")
     status = 0
+    folder.mkdir(parents=True, exist_ok=True)
     with sweep_callbacks(jobs[0] if jobs else sample):
         try:
-            run_with_hydra(pinned, _run_for_plugin)
+            with frozen_code(sample, inside=folder):
+                run_with_hydra(pinned, _run_for_plugin)
         except Exception as error:  # each plugin has its own exceptions for a lost job
             print(f"Error: {error}", file=sys.stderr)
             status = EXIT_STATUS["failed"]

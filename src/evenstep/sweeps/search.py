@@ -10,7 +10,6 @@ from evenstep.config.compose import compose
 from evenstep.config.factory import Factory
 from evenstep.config.identity import NOT_IN_A_SEARCH
 from evenstep.config.job import EXIT_STATUS, Job, Outcome
-from evenstep.config.migrate import is_migrated
 from evenstep.config.request import Request, key_of
 from evenstep.config.saved import SavedRun
 from evenstep.config.settings import Settings
@@ -19,6 +18,7 @@ from evenstep.config.sweep_syntax import Interval, swept_values
 from evenstep.distributed.ranks import Ranks
 from evenstep.errors import UserError, missing_extra
 from evenstep.launch.callbacks import sweep_callbacks
+from evenstep.migrate import is_migrated
 from evenstep.rng import derive_one
 from evenstep.runs.pruning import STUDY, make_pruner, study_storage
 from evenstep.runs.resume import check_finished_data, listed_differences

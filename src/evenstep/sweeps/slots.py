@@ -15,6 +15,7 @@ import torch
 from evenstep.checks.job import check_job
 from evenstep.config.job import Job, Outcome
 from evenstep.config.settings import read_settings
+from evenstep.config.snapshot import frozen_code
 from evenstep.config.trust import note_as_own
 from evenstep.environment import environment
 from evenstep.errors import UserError
@@ -25,6 +26,7 @@ from evenstep.signals import STOP_SIGNALS, handling, quit_now, unless_nohup
 from evenstep.thread_pools import limit_blas
 from evenstep.tracking.output import teeing
 from evenstep.tracking.run_folder import RunFolder
+from evenstep.user_code import COPY, watch_imports
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Slots:
         _check_fits(max(ranks), gpus)
         self._gpus, self._variables = gpus, dict(os.environ)  # Hydra sets some while it composes
         self._free_gpus = (visible.split(",") if visible else list(map(str, range(gpus))))[:gpus]
+        self._sample = jobs[0]
         self.total = total or len(jobs)
         fitting = max(1, gpus // min(ranks))
         self.count = min(launches[0].slots or fitting, self.total)
@@ -61,6 +64,8 @@ class Slots:
 
     def __enter__(self) -> "Slots":
         self._cleanup = ExitStack()
+        self._cleanup.enter_context(frozen_code(self._sample))
+        self._variables[COPY] = os.environ[COPY]
         self._cleanup.enter_context(handling(STOP_SIGNALS, self._on_signal))
         return self
 
@@ -194,6 +199,7 @@ def _job_process(job: Job, variables: dict[str, str], results: Connection) -> No
         signal.signal(number, signal.SIG_DFL)
     os.environ.clear()
     os.environ.update(variables)
+    watch_imports()
     multiprocessing.set_start_method(None, force=True)  # the loaders' workers start as usual
     sweep: Any = multiprocessing.parent_process()
     stop_when_orphaned(lambda: not sweep.is_alive())

@@ -10,9 +10,9 @@ import torch
 from evenstep.errors import UserError
 from evenstep.reports.tables import write_csv
 from evenstep.spreadsheets import read_csv
-from evenstep.storage import write_text
+from evenstep.storage import write_text, writing_output
 
-_NAMING = {"path", "record", "file"}  # the columns that follow the input, and not the task
+_NAMING = {"path", "record", "file", "loss"}  # columns that the task's predict does not decide
 
 
 def prediction_columns(
@@ -54,10 +54,8 @@ def write_columns(path: Path, columns: dict[str, Any]) -> None:
         write_csv(path, list(columns), cells)
         return
     lines = (encode(dict(zip(columns, row, strict=True))) + "\n" for row in rows)
-    try:
+    with writing_output(path):
         write_text(path, "".join(lines))
-    except OSError as error:
-        raise UserError(f"{path} cannot be written: {error.strerror}.") from error
 
 
 def _columns_in(path: Path) -> list[str]:

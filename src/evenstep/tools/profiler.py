@@ -56,7 +56,9 @@ class Profiler:
         if self.fitting is not None and self.fitting < _largest(slicing, experiment.plan):
             slicing = replace(slicing, micro_batch_size=self.fitting)
         endless = replace(experiment.plan, total_steps=2**40)
-        self.stream = replace(self.pipeline.stream, plan=endless, slicing=slicing)
+        self.stream = replace(
+            self.pipeline.stream, plan=endless, slicing=replace(slicing, in_turn=False)
+        )
         batch_size = self.stream.plan.ruler.batch_sizes[0]
         self.sizes = self.stream.slicing.sizes(batch_size)[0]
 
@@ -79,9 +81,10 @@ class Profiler:
         feed = replace(self.pipeline.feed, largest_batch=size)
         try:
             with closing(self.factory.loader(feed)) as loader:
-                (ready,) = loader.batches([MicroBatch(range(size), records, 0)])
+                places = (range(n * size, (n + 1) * size) for n in range(times))
+                ready = list(loader.batches([MicroBatch(place, records, 0) for place in places]))
             for _ in range(times):
-                self.trainer.update(StepBatch(1, [ready] * times, times, times * size, next_log=0))
+                self.trainer.update(StepBatch(1, ready, [times], times * size, next_log=0))
         except torch.OutOfMemoryError:
             return False
         finally:
@@ -159,7 +162,7 @@ class Profiler:
             next(batches)
 
     def _train(self, batches: Iterator[Any]) -> None:
-        self.trainer.update(StepBatch(1, batches, len(self.sizes), sum(self.sizes), next_log=0))
+        self.trainer.update(StepBatch(1, batches, [len(self.sizes)], sum(self.sizes), next_log=0))
 
     def _rate(self, step: Callable[[], None], seconds: float) -> float:
         for share in (_WARM_UP_SHARE, 1 - _WARM_UP_SHARE):

@@ -1,175 +1,218 @@
-"""`evenstep replay`: recomputes a run's steps in one process, and checks them against its log."""
+"""`evenstep replay`: recomputes a run's steps, and says whether anything has moved."""
 
-import itertools
 import math
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from evenstep.checkpoints.files import Checkpoints, DamagedCheckpoint, read_checkpoint
+from evenstep.checkpoints.files import Checkpoints
 from evenstep.checkpoints.saving import on_host
+from evenstep.checkpoints.weights_hash import tensor_hash
 from evenstep.checks.records import data_of
-from evenstep.clock import Plateau
-from evenstep.config.experiment import Experiment, build_experiment, build_trainer
-from evenstep.config.factory import Factory
-from evenstep.config.job import Job
+from evenstep.config.job import Job, Outcome
 from evenstep.config.saved import SavedRun
-from evenstep.config.trained_on import read_trained_on
-from evenstep.distributed.ranks import Ranks, pick_device
-from evenstep.errors import UserError
-from evenstep.loaders.base import Loaded
-from evenstep.runs.fork import inherit
-from evenstep.runs.resume import ResumeState, check_checkpoint
-from evenstep.samplers.slicing import Slicing
+from evenstep.distributed.ranks import Ranks
+from evenstep.dtensors import whole
+from evenstep.errors import SharedError
 from evenstep.serialization import without_numpy
-from evenstep.storage import replacing
-from evenstep.tracking.metrics_file import Row, finite, read_rows
+from evenstep.sources.advice import listed
+from evenstep.sources.contents import changes
+from evenstep.storage import replacing, writing_output
+from evenstep.tools.recompute import Recomputation, checkpoint_before, recomputing
+from evenstep.tools.record_losses import print_record_losses
+from evenstep.tracking.losses import Losses
+from evenstep.tracking.metrics_file import Row, read_rows
+from evenstep.tracking.provenance import device_name, lasting_attempts
+from evenstep.tracking.saved_code import changed_since
 from evenstep.training.loss_meter import Diverged
 from evenstep.training.step import StepBatch
-from evenstep.training.trainer import Trainer
 
-_NOTHING = "The log has no loss for these steps, so nothing was checked."
+_TOLERANCE = 0.01  # where the bits need not repeat
 
 
 @dataclass(frozen=True)
 class Replay:
-    step: int
-    tolerance: float  # relative; `exact=true` has none
-    save: Path | None
+    run: str
+    step: int | None  # None is the whole run
+    tolerance: float | None  # relative
+    save: str | None
     debug: bool
 
 
-@dataclass(frozen=True, kw_only=True)
-class _AllRanks(Slicing):
-    """Gives one process every rank's micro-batches, cut as they were at the time."""
-
-    world_sizes: list[tuple[int, int]]  # from each position on
-
-    def deal(self, positions: range, rank: int) -> list[range]:
-        size = [size for start, size in self.world_sizes if start <= positions.start][-1]
-        then = Slicing(size, self.micro_batch_size, self.group_size)
-        return [each for other in range(size) for each in then.deal(positions, other)]
-
-
-def replay(saved: SavedRun, job: Job, asked: Replay) -> bool:
-    """Prints what it finds, and returns whether the losses are the logged ones."""
-    device = pick_device("cpu" if job.config["launch"]["device"] == "cpu" else "auto")
-    logged = {row["step"]: row for row in read_rows(saved.folder.metrics) if _losses(row)}
+def replay(job: Job, ranks: Ranks) -> Outcome:
+    """Prints what it finds. It has `failed` if anything has moved."""
+    assert job.replay is not None
+    asked = Replay(**job.replay)
+    saved = SavedRun.open(asked.run)
+    recorded = Losses.read(saved.folder.losses)
+    rows = {row["step"]: row for row in read_rows(saved.folder.metrics)}
+    logged = [step for step, row in rows.items() if _losses(row)]
+    last = asked.step or max([recorded.last_step, *logged, 1])
     with ExitStack() as cleanup:
-        scratch = cleanup.enter_context(tempfile.TemporaryDirectory())  # for hooks that write
-        cleanup.enter_context(job.in_workdir())
-        factory = cleanup.enter_context(
-            closing(Factory(replace(job, folder=scratch), Ranks(device=device)))
-        )
-        factory.trained_on = read_trained_on(job, is_saved=True)
-        cleanup.enter_context(factory.torch_switches())
-        experiment = _on_one_process(build_experiment(factory), saved)
-        if asked.step not in experiment.plan.steps():
-            last = experiment.plan.total_steps
-            raise UserError(f"--step {asked.step}, but the run has steps 1 to {last:,}.")
-        trainer = build_trainer(experiment)
-        cleanup.callback(trainer.batches.close)
-        origin = _restore_before(asked.step, trainer, experiment, saved)
-        # The log holds means over several steps, so go on to the row that has this step in it.
-        end = min((step for step in logged if step >= asked.step), default=asked.step)
-        print(
-            f"Replaying steps {trainer.step + 1:,} to {end:,} from {origin}, on the {device.type}."
-        )
-        tolerance = 0 if factory.settings.exact else asked.tolerance
-        rows = _steps(
-            trainer, end, logged, lambda batches: _inspect(trainer, batches, asked), asked.step
-        )
-        return _compare(rows, logged, tolerance, saved.folder.read_summary().get("error", ""))
+        if not ranks.is_rank_zero:
+            cleanup.enter_context(redirect_stdout(None))
+        run = cleanup.enter_context(recomputing(saved, job, ranks, last))
+        if last not in run.trainer.plan.steps():
+            total = run.trainer.plan.total_steps
+            raise SharedError(f"--step {last}, but the run has steps 1 to {total:,}.")
+        origin = run.start_from(checkpoint_before(saved, last) if asked.step else _start(saved))
+        if (first := run.trainer.step + 1) > last:
+            raise SharedError(
+                f"this run is a fork that starts after step {first - 1:,}. Replay its parent."
+            )
+        if not recorded.at(last):  # an older run has only means, so go on to the next
+            last = min((step for step in logged if step >= last), default=last)
+        place = f"{ranks.world_size} ranks" if ranks.world_size > 1 else f"the {ranks.device.type}"
+        print(f"Replaying steps {first:,} to {last:,} from {origin}, on {place}.")
+        _note_changes(run)
+        tolerance = _tolerance(run, first, last) if asked.tolerance is None else asked.tolerance
+        verdict = _Verdict(tolerance)
+        _compare(run, last, asked, recorded, rows, verdict)
+        return Outcome("finished" if ranks.broadcast(verdict.announce()) else "failed")
 
 
-def _on_one_process(experiment: Experiment, saved: SavedRun) -> Experiment:
-    pipeline, ruler = experiment.pipeline, experiment.plan.ruler
-    sizes = [
-        (ruler.positions(e["step"] + 1).start, e["world_size"]) for e in saved.metadata["sittings"]
+class _Verdict:
+    def __init__(self, tolerance: float) -> None:
+        self.tolerance, self.moved = tolerance, ""
+        self.losses: set[tuple[int, str]] = set()
+        self.others: set[str] = set()  # what else was compared
+
+    def compare(self, step: int, now: dict[str, float], then: Row, source: str) -> None:
+        for name, old in then.items():
+            new = now.get(name, math.nan)
+            if name.startswith("train/"):
+                self.losses.add((step, name))
+            is_same = new == old or (old is None and not math.isfinite(new))
+            is_near = old is not None and abs(new - old) <= self.tolerance * abs(old) < math.inf
+            if not (is_same or is_near or self.moved):
+                self.moved = f"At step {step:,}, {name} is {new!r}, and {source} has {old!r}."
+
+    def announce(self) -> bool:
+        how = f"within {100 * self.tolerance:g}% of" if self.tolerance else "equal, to the bit, to"
+        more = f" So are {' and '.join(sorted(self.others))}." if self.others else ""
+        if self.moved:
+            print(f"{self.moved}\nThe replay is not {how} the run.")
+        elif self.losses:
+            print(f"All {len(self.losses):,} loss(es) are {how} the run's.{more}")
+        else:
+            print("The run has no loss for these steps, so nothing was checked.")
+        return bool(self.losses) and not self.moved
+
+
+def _compare(
+    run: Recomputation,
+    last: int,
+    asked: Replay,
+    recorded: Losses,
+    rows: dict[int, Row],
+    verdict: _Verdict,
+) -> None:
+    is_strict = verdict.tolerance == 0
+    around = partial(_inspecting, run, asked)
+    try:
+        for step, losses, scores in run.steps(last, around, is_strict and asked.step is None):
+            for name, loss in losses.items() if step == asked.step else ():
+                print(f"At step {step:,}, {name} is {loss!r}.")
+            verdict.compare(step, losses, recorded.at(step), "the run")
+            if means := _losses(row := rows.get(step, {})):
+                verdict.compare(step, run.trainer.take_metrics(), means, "the log")
+            if is_strict and (then := {name: row[name] for name in scores if name in row}):
+                verdict.compare(step, scores, then, "the log")
+                verdict.others.add("the validation scores")
+            if verdict.moved and asked.step is None:
+                return
+    except Diverged as diverged:
+        is_same = f" at step {diverged.step}." in run.saved.folder.read_summary().get("error", "")
+        text = f"{str(diverged).capitalize()} The run "
+        verdict.losses.add((diverged.step, ""))
+        if is_same:
+            print(f"{text}failed there too.")
+        else:
+            verdict.moved = verdict.moved or f"{text}did not fail there."
+        return
+    if is_strict and not verdict.moved:
+        _compare_weights(run, verdict)
+
+
+def _compare_weights(run: Recomputation, verdict: _Verdict) -> None:
+    """No loss shows the last update. They are found by content, so a module may be renamed."""
+    saves = Checkpoints(run.saved.folder.path).readable()
+    path = next((each for each in saves if saves[each]["step"] == run.trainer.step), None)
+    if path is None:
+        return
+    weights = run.trainer.state_dict()["model"].values()
+    now = {tensor_hash(whole(each)) for each in weights if torch.is_tensor(each)}
+    for name, tensor in saves[path]["model"].items():
+        if torch.is_tensor(tensor):
+            verdict.others.add("the weights")
+            if tensor_hash(tensor) not in now:
+                verdict.moved = f"After step {run.trainer.step:,}, {name} is not {path.name}'s."
+                return
+
+
+def _start(saved: SavedRun) -> Path | None:
+    """A run that was lengthened had other rates before, which its config no longer gives."""
+    if not (changed := [each for each in saved.metadata.get("lengthened", ()) if each]):
+        return None
+    print(f"Note: schedule.length changed at step {changed[-1]}, so earlier steps had other rates.")
+    since = changed[-1] if isinstance(changed[-1], int) else 0
+    saves = Checkpoints(saved.folder.path).readable().items()
+    return next((path for path, state in saves if state["step"] >= since), None)
+
+
+def _note_changes(run: Recomputation) -> None:
+    if edited := changed_since(run.saved.metadata):
+        print(f"Note: This code differs from what trained the run: {listed(edited, 8)}.")
+    now = run.experiment.pipeline.fingerprint | data_of(run.experiment.factory)
+    if changed := changes(Checkpoints(run.saved.folder.path).fingerprints(), now):
+        print(f"Note: The data differs from the run's, in its {listed(changed)}.")
+
+
+def _tolerance(run: Recomputation, first: int, last: int) -> float:
+    settings, ranks = run.experiment.settings, run.trainer.ranks
+    now: dict[str, Any] = {"device": device_name(ranks.device), "torch": str(torch.__version__)}
+    if not settings.exact:
+        now["world_size"] = ranks.world_size
+        now |= {"threads": torch.get_num_threads()} if ranks.device.type == "cpu" else {}
+    causes = [
+        f"its {key.replace('_', ' ')} was {attempt[key]}, and here it is {value}"
+        for attempt in lasting_attempts(run.saved.metadata, first, last)
+        for key, value in now.items()
+        if attempt.get(key, value) != value
     ]
-    slicing = _AllRanks(**vars(pipeline.stream.slicing), world_sizes=[(0, sizes[0][1]), *sizes])
-    stream = replace(pipeline.stream, slicing=slicing)
-    return replace(experiment, pipeline=replace(pipeline, stream=stream))
+    if not settings.exact and "threads" not in lasting_attempts(run.saved.metadata, first)[0]:
+        causes.append("it is too old to say on which device and threads it ran")
+    if ranks.device.type != "cpu" and not (settings.exact or settings.deterministic):
+        causes.append("a GPU repeats them only with deterministic=true")
+    if causes:
+        print(f"The run's bits need not repeat, so the tolerance is 1%: {causes[0]}.")
+    return _TOLERANCE if causes else 0
 
 
-def _restore_before(step: int, trainer: Trainer, experiment: Experiment, saved: SavedRun) -> str:
-    steps = {}
-    for path in Checkpoints(saved.folder.path).folder.glob("*.pt"):
-        try:
-            steps[path] = read_checkpoint(path, verify=False)["step"]
-        except DamagedCheckpoint as error:
-            print(f"Note: {error}")
-    if earlier := [path for path in steps if steps[path] < step]:
-        state = read_checkpoint(path := max(earlier, key=steps.__getitem__))
-        resume = ResumeState(dict(saved.metadata), checkpoint=state)
-        check_checkpoint(experiment, saved.folder, resume, data_of(experiment.factory))
-        trainer.restore(state)
-        return path.name
-    if experiment.settings.parent.run is None:
-        return "the start"
-    trainer.restore(inherit(experiment, data_of(experiment.factory))[0])
-    if trainer.step >= step:
-        raise UserError(
-            f"this run is a fork that starts after step {trainer.step:,}. Replay its parent."
-        )
-    return "the parent's checkpoint"
+@contextmanager
+def _inspecting(run: Recomputation, asked: Replay, step: StepBatch) -> Iterator[None]:
+    if step.number == asked.step:
+        if run.trainer.ranks.is_rank_zero:
+            print_record_losses(run.experiment, step.number)
+        _save_and_debug(run, asked, step)
+    yield
 
 
-def _steps(
-    trainer: Trainer,
-    end: int,
-    logged: dict[int, Row],
-    inspect: Callable[[list[Loaded]], None],
-    asked: int,
-) -> Iterator[Row]:
-    plan, slicing = trainer.plan, trainer.batches.stream.slicing
-    # Validation changes the training only through these.
-    validates = trainer.hooks.methods["after_validation"] or isinstance(trainer.lr_curve, Plateau)
-    trainer.start()
-    if validates and trainer.step == 0 and plan.validates_first:
-        trainer.validate()
-    elif validates and trainer.validation_pending:
-        trainer.take_scores(trainer.validate())
-    trainer.batches.start(trainer.step)
-    for step in range(trainer.step + 1, end + 1):
-        trainer.before_step(step)
-        positions = plan.ruler.positions(step)
-        batches = list(itertools.islice(trainer.batches, len(slicing.deal(positions, 0))))
-        if step == asked:
-            inspect(batches)
-        trainer.update(StepBatch(step, batches, len(batches), len(positions), next_log=0))
-        for phase in trainer.phases if step == asked else ():
-            if step % phase.every == 0:
-                loss, weight = map(float, phase.losses.latest)
-                print(f"At step {step:,}, {phase.losses.what} is {loss / (weight or math.nan)!r}.")
-        trainer.read_losses_back()
-        trainer.after_step(step)
-        if validates and trainer.validations and plan.validation.fires_at(step):
-            trainer.take_scores(trainer.validate())
-        if step in logged:
-            yield {"step": step, **trainer.take_metrics()}
-
-
-def _inspect(trainer: Trainer, loaded: list[Loaded], asked: Replay) -> None:
-    model, task, batches = (
-        trainer.context.model,
-        trainer.context.task,
-        [batch for _, batch in loaded],
-    )
+def _save_and_debug(run: Recomputation, asked: Replay, step: StepBatch) -> None:
+    model, task = run.trainer.context.model, run.trainer.context.task
+    batches = [batch for _, batch in step.micro_batches]
     if asked.save is not None:
-        records = [micro_batch.records.tolist() for micro_batch, _ in loaded]
-        state = without_numpy(trainer.learned_state())[0]
+        records = [micro_batch.records.tolist() for micro_batch, _ in step.micro_batches]
+        state = without_numpy(dict(run.trainer.state_dict()))[0]
         content = {"format": 1, **state, "step": asked.step, "batches": batches, "records": records}
-        try:
-            with replacing(asked.save) as file:
+        with writing_output(f"--save {asked.save}"):
+            with replacing(Path(asked.save)) as file:
                 torch.save(on_host(content), file)
-        except OSError as error:
-            raise UserError(f"--save {asked.save} cannot be written: {error.strerror}.") from error
         print(f"The state before step {asked.step:,}, and its micro-batches, are in {asked.save}")
     if asked.debug:
         print(
@@ -179,37 +222,5 @@ def _inspect(trainer: Trainer, loaded: list[Loaded], asked: Replay) -> None:
         breakpoint()
 
 
-def _losses(row: Row) -> dict[str, Any]:
+def _losses(row: Row) -> Row:
     return {k: v for k, v in row.items() if k.startswith("train/") and k.endswith("/loss")}
-
-
-def _compare(rows: Iterator[Row], logged: dict[int, Row], tolerance: float, error: str) -> bool:
-    how = f"within {100 * tolerance:g}% of" if tolerance else "equal, to the bit, to"
-    compared, differing = 0, 0
-    try:
-        for row in rows:
-            theirs = logged[row["step"]]
-            for name, old in _losses(theirs).items():
-                new: Any = finite(row).get(name)
-                compared += 1
-                if new == old or (
-                    None not in (new, old) and abs(new - old) <= tolerance * abs(old)
-                ):
-                    continue
-                if not differing:
-                    print(f"At step {row['step']:,}, {name} is {new!r}, and the log has {old!r}.")
-                    if row.get("lr") != theirs.get("lr"):
-                        print("The LR differs too, as it does once schedule.length was changed.")
-                differing += 1
-    except Diverged as diverged:
-        is_same = f" at step {diverged.step}." in error
-        verdict = "failed there too" if is_same else "did not fail there"
-        print(f"{str(diverged).capitalize()} The run {verdict}.")
-        if not is_same:
-            return False
-        compared += 1
-    if differing:
-        print(f"{differing:,} of {compared:,} logged loss(es) are not {how} the log's.")
-    else:
-        print(f"All {compared:,} loss(es) are {how} the log's." if compared else _NOTHING)
-    return compared > 0 and not differing

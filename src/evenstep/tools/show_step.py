@@ -6,11 +6,11 @@ import numpy as np
 
 from evenstep.config.factory import Factory
 from evenstep.errors import UserError
-from evenstep.reports.tables import aligned
+from evenstep.reports.tables import aligned, printable
 from evenstep.samplers.stream import MicroBatch
-from evenstep.sources.kinds import is_iterable, length_of
-from evenstep.sources.labels import classes_of, targets_of
-from evenstep.sources.parts import name_of
+from evenstep.sources.kinds import length_of
+from evenstep.storage import writing_output
+from evenstep.tools.records import HEADINGS, caption, record_rows, texts_of
 from evenstep.tracking.picture import MOST_IMAGES, as_pictures, draw_grid
 
 
@@ -29,32 +29,30 @@ def show_step(factory: Factory, step: int, out: Path) -> None:
         MicroBatch(at, records[at.start - batch.start : at.stop - batch.start], batch.start)
         for _, at in dealt
     ]
-    labels = _labels(train, records)
     ranks = [rank for rank, at in dealt for _ in at]
-    rows = [
-        [position, rank, "-" if is_iterable(train) else record, label, name_of(train, record) or ""]
-        for position, rank, record, label in zip(
-            batch, ranks, records.tolist(), labels, strict=True
-        )
-    ]
+    described = record_rows(train, records)
+    rows = [[*place, *row] for *place, row in zip(batch, ranks, described, strict=True)]
     print(f"Step {step:,} of {plan.total_steps:,}")
-    print(aligned(["position", "rank", "record", "label", "file"], rows))
+    print(aligned(["position", "rank", *HEADINGS], rows))
 
     loaded = pipeline.loader.batches(micro_batches)
     pictures = [each for _, data in loaded for each in as_pictures(data, augment)]
     if not pictures:
-        print("The records are not images, so there is no picture.")
+        if not _print_texts(train, records):
+            print("The records are not images, so there is no picture.")
         return
-    try:
-        draw_grid(pictures, [f"{row[2]}: {row[3]}".rstrip(": ") for row in rows], out)
-    except OSError as error:
-        raise UserError(f"--out {out} cannot be written: {error.strerror}.") from error
+    with writing_output(f"--out {out}"):
+        draw_grid(pictures, list(map(caption, described)), out)
     some = f"the first {MOST_IMAGES} records" if len(pictures) > MOST_IMAGES else "them"
     print(f"{out} shows {some} as augmented.")
 
 
-def _labels(dataset: object, records: np.ndarray) -> list[str]:
-    if is_iterable(dataset) or (targets := targets_of(dataset)) is None:
-        return [""] * len(records)
-    names = dict(enumerate(classes_of(dataset) or ()))
-    return [names.get(label, str(label)) for label in targets[records].tolist()]
+def _print_texts(dataset: object, records: np.ndarray) -> bool:
+    """Returns whether there were any."""
+    found = {record: texts_of(dataset, record) for record in records.tolist()}
+    for record, texts in found.items():
+        if texts:
+            print(f"\nRecord {record}")
+        for source, text in texts:
+            print("  " + printable(f"[{source}] {text}" if source else text))
+    return any(found.values())

@@ -204,7 +204,7 @@ class Mirror:
             self._finished = self._sent[SUMMARY] = None
 
     def _other_files(self) -> list[str]:
-        names = own_files(self.folder.path, ("media", "tensorboard"))
+        names = own_files(self.folder.path, ("media", "tensorboard", "code"))
         return [
             name for name in names if name != SUMMARY and (self.sends_code or not is_code(name))
         ]

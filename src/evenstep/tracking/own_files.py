@@ -3,13 +3,13 @@
 import re
 from pathlib import Path
 
-FOLDERS = ("checkpoints", "media", "tensorboard")
+FOLDERS = ("checkpoints", "media", "tensorboard", "code")
 
-_CODE = re.compile(r"code(-\d+)?\.diff")
+_CODE = re.compile(r"code/.+\.py|code(-\d+)?\.diff")  # the second is in runs of 0.2.0
 _APPENDED = re.compile(r"train\.log|tensorboard/events\.out\.tfevents\.[^/]+")
 _REPLACED = re.compile(
     r"config\.yaml|(run|plan|summary)\.json|metrics\.jsonl|report\.html|batch\.png|trained_on\.npz"
-    r"|packages(-\d+)?\.txt|code(-\d+)?\.diff"
+    rf"|losses\.bin|packages(-\d+)?\.txt|{_CODE.pattern}"
     r"|checkpoints/(last|best|(finished-)?step-\d+)\.pt"
     r"|checkpoints/shards/step-\d+-[0-9a-f]{8}/[^/]+"
     r"|media/.+/\d+\.(png|txt|csv)"

@@ -17,7 +17,7 @@ from evenstep.storage import replacing
 
 MOST_IMAGES = 256
 _IMAGES_ON_A_RUNS_PAGE = 24
-_SIDE, _GAP, _CAPTION = 112, 6, 16
+_SIDE, _GAP, _LINE = 112, 6, 16
 
 
 def as_pictures(batch: Any, augment: Augment, most: int = MOST_IMAGES) -> list[Image.Image]:
@@ -65,7 +65,8 @@ def _pictures(images: torch.Tensor) -> list[Image.Image]:
 def grid(pictures: list[Image.Image], captions: list[str]) -> Image.Image:
     pictures = pictures[:MOST_IMAGES]
     columns = min(len(pictures), max(8, math.isqrt(len(pictures))))
-    width, height = _SIDE + _GAP, _SIDE + _GAP + (_CAPTION if captions else 0)
+    below = _LINE * max((each.count("\n") + 1 for each in captions), default=0)
+    width, height = _SIDE + _GAP, _SIDE + _GAP + below
     size = columns * width + _GAP, math.ceil(len(pictures) / columns) * height + _GAP
     sheet = Image.new("RGB", size, "white")
     for number, picture in enumerate(pictures):
@@ -75,7 +76,7 @@ def grid(pictures: list[Image.Image], captions: list[str]) -> Image.Image:
         scaled = max(1, round(picture.width * scale)), max(1, round(picture.height * scale))
         sheet.paste(picture.resize(scaled, method), (left, top))
         if number < len(captions):
-            strip = Image.new("RGB", (_SIDE, _CAPTION), "white")  # which cuts a long one off
+            strip = Image.new("RGB", (_SIDE, below), "white")  # which cuts a long one off
             ImageDraw.Draw(strip).text(
                 (0, 1), captions[number], "black", ImageFont.load_default(11)
             )

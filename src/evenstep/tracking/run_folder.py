@@ -36,6 +36,8 @@ class RunFolder:
         self.log = path / "train.log"
         self.picture = path / "batch.png"
         self.trained_on = path / "trained_on.npz"
+        self.losses = path / "losses.bin"
+        self.code = path / "code"
         self.media = path / "media"
         self._lock_file = path / ".lock"
         self._lock: int | None = None  # its descriptor, while this process holds it

@@ -1,11 +1,13 @@
 """Sends each row to the metrics file, the console and the loggers."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from evenstep.clock.plan import Plan
 from evenstep.tracking.console import Console
 from evenstep.tracking.logger import Logger, RunInfo
+from evenstep.tracking.losses import History, LossFile
 from evenstep.tracking.media import Kind, Media, find_media, write_media
 from evenstep.tracking.metrics_file import MetricsFile, Row, finite
 from evenstep.tracking.run_folder import RunFolder, Status
@@ -15,19 +17,22 @@ from evenstep.tracking.throughput import Throughput
 class Tracker:
     """It writes nothing until `start` is called, which happens on rank 0 only."""
 
-    def __init__(self, plan: Plan, console: Console) -> None:
+    def __init__(self, plan: Plan, console: Console, has_checkpoint: bool = False) -> None:
         self.plan, self.console, self.throughput = plan, console, Throughput(plan.ruler)
         self.advance = console.advance
         self.last: Row = {}  # the latest value of each metric
         self.pending: dict[str, float] = {}  # what hooks have logged for this step's row
-        self.has_checkpoint = False
+        self.has_checkpoint = has_checkpoint  # a resume refuses if it then finds none
         self.weights_hash: str | None = None  # of `last.pt`
         self._folder: RunFolder | None = None
         self._loggers: dict[str, Logger] = {}
 
-    def start(self, run: RunInfo, loggers: dict[str, Logger], resumed: bool) -> None:
+    def start(
+        self, run: RunInfo, loggers: dict[str, Logger], losses: list[str], resumed: bool
+    ) -> None:
         self._folder, self._loggers = run.folder, dict(loggers)
         self._metrics = MetricsFile(run.folder.metrics, run.step if resumed else None)
+        self._losses = LossFile(run.folder.losses, losses, run.step, resumed)
         for _, _, step, path in find_media(run.folder.media):
             if step > run.step:  # of an attempt that got further than its checkpoint
                 path.unlink()
@@ -51,6 +56,11 @@ class Tracker:
         self.console.show(row)
         self._each_logger(lambda logger: logger.log(row))
 
+    def log_losses(self, histories: list[History]) -> None:
+        if self._folder is not None and any(histories):
+            with self._folder.writing():
+                self._losses.append(histories)
+
     def log_media(self, step: int, kind: Kind, name: str, content: Any) -> None:
         if self._folder is not None:
             with self._folder.writing():
@@ -62,7 +72,14 @@ class Tracker:
         if self._folder is not None:
             with self._folder.writing():
                 self._metrics.sync()
+                self._losses.sync()
                 self._folder.write("summary", summary)
+
+    def note_saved(self, summary: dict[str, Any], weights_hash: str | None, is_last: bool) -> None:
+        self.has_checkpoint = True
+        if is_last:
+            self.weights_hash = weights_hash
+        self.flush(summary | {"has_checkpoint": True, "weights_hash": self.weights_hash})
 
     def summary(self, status: Status, step: int, best: Row | None) -> dict[str, Any]:
         return {
@@ -80,6 +97,8 @@ class Tracker:
         self.console.close()
         try:
             self._metrics.close()
+            with suppress(OSError):  # on a full disk, the summary matters more
+                self._losses.file.close()
             self._folder.write_last_summary(summary)
         finally:
             self._each_logger(lambda logger: logger.finish(summary))
@@ -87,9 +106,10 @@ class Tracker:
     def state_dict(self) -> dict[str, Any]:
         return {"last": self.last, "seconds": self.throughput.seconds, "pending": self.pending}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], weights_hash: str | None) -> None:
+        self.weights_hash = weights_hash
         self.last, self.throughput.seconds_before = dict(state["last"]), state["seconds"]
-        self.pending = dict(state.get("pending", {}))
+        self.pending = dict(state["pending"])
 
     def _clock(self, step: int) -> Row:
         ruler = self.plan.ruler

@@ -4,6 +4,6 @@ from evenstep.training.context import Context
 from evenstep.training.hooks import Callback
 from evenstep.training.outputs import Sum
 from evenstep.training.step import Step
-from evenstep.training.task import Task, from_mean
+from evenstep.training.task import Task, WholeBatchTask, from_mean
 
-__all__ = ["Callback", "Context", "Step", "Sum", "Task", "from_mean"]
+__all__ = ["Callback", "Context", "Step", "Sum", "Task", "WholeBatchTask", "from_mean"]

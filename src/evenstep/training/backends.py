@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
+import torch.compiler.config
 import torch.utils.deterministic
 
 from evenstep.environment import environment
@@ -12,7 +13,11 @@ from evenstep.environment import environment
 
 @contextmanager
 def torch_switches(
-    deterministic: bool, one_thread: bool, tf32: bool | None, cudnn_benchmark: bool
+    deterministic: bool,
+    one_thread: bool,
+    tf32: bool | None,
+    cudnn_benchmark: bool,
+    always_compiled: bool,
 ) -> Iterator[None]:
     """Enter it before the first CUDA matrix product, when cuBLAS reads its variable."""
     with ExitStack() as undo:
@@ -37,4 +42,6 @@ def torch_switches(
             assign(torch.backends.cudnn, "allow_tf32", tf32)
         if cudnn_benchmark and not deterministic:
             assign(torch.backends.cudnn, "benchmark", True)
+        if always_compiled:  # or a rank that has met many shapes would go on without compiling
+            assign(torch.compiler.config, "fail_on_recompile_limit_hit", True)
         yield

@@ -26,7 +26,7 @@ class Batches:
         self._waited = 0.0
         self._gaps: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
         self._counts = {
-            size: len(stream.slicing.deal(range(size), stream.rank))
+            size: tuple(map(len, stream.slicing.sizes(size)))
             for size in stream.plan.ruler.batch_sizes
         }
 

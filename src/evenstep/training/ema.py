@@ -1,6 +1,6 @@
 """An exponential moving average of the model's weights."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -108,7 +108,7 @@ def models_to_score(model: nn.Module, ema: EMA | None) -> dict[str, nn.Module]:
     return {"": model} if ema is None else {"": model, "ema/": ema.module()}
 
 
-def load_weights(state: dict[str, Any], modules: dict[str, nn.Module], ema: EMA | None) -> None:
+def load_weights(state: Mapping[str, Any], modules: dict[str, nn.Module], ema: EMA | None) -> None:
     """A checkpoint without an average starts it at the model's weights."""
     for name, module in modules.items():
         if state[name] is not None:

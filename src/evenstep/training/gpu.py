@@ -8,7 +8,6 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from evenstep.dtensors import is_dtensor
-from evenstep.errors import UserError
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _FUSED = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
@@ -20,18 +19,6 @@ def with_channels_last(model: nn.Module) -> nn.Module:
         if isinstance(module, nn.Conv2d | nn.ConvTranspose2d) and not is_lazy(module.weight):
             module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     return model
-
-
-def with_sync_batchnorm(root: nn.Module) -> nn.Module:
-    """It converts the parts in place, so only a root that is a BatchNorm itself is replaced."""
-    for name, module in root.named_modules():
-        if isinstance(module, BATCH_NORMS) and type(module).forward is not nn.BatchNorm2d.forward:
-            raise UserError(
-                f"sync_batchnorm=true would drop what {name}, a {type(module).__name__}, does "
-                "besides normalizing.\nConvert the model in its _target_, as with timm's "
-                "convert_sync_batchnorm, and leave sync_batchnorm off."
-            )
-    return nn.SyncBatchNorm.convert_sync_batchnorm(root)
 
 
 def kernel_options(

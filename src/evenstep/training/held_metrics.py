@@ -2,9 +2,6 @@
 
 import itertools
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -113,19 +110,3 @@ def _merge(metric: Any, parts: list[State]) -> None:
     state |= {name: [each for part in parts for each in part.get(name, ())] for name in lists}
     for name, value in state.items():
         setattr(metric, name, value)
-
-
-@contextmanager
-def without_sync(ranks: Ranks) -> Iterator[None]:
-    """Rank 0 alone calls `metrics`, so a `compute()` in it must not wait for the other ranks."""
-    if ranks.world_size == 1 or find_spec("torchmetrics") is None:
-        yield
-        return
-    from torchmetrics import Metric  # its class, since the task may make the object on the spot
-
-    sync = Metric.sync
-    Metric.sync = lambda *_, **__: None
-    try:
-        yield
-    finally:
-        Metric.sync = sync

@@ -7,6 +7,7 @@ from typing import Any
 from evenstep.distributed.ranks import Ranks
 from evenstep.distributed.strategy import Number
 from evenstep.errors import SharedError
+from evenstep.tracking.losses import History
 from evenstep.training.task import Sums
 
 _MOST_IN_A_ROW = 5
@@ -29,10 +30,11 @@ class LossMeter:
         self.loss = self.weight = 0.0
         self.sums: dict[str, float] = {}
         self.grad_norm: Number | None = None  # of the latest step that measured it
-        self._unread: list[tuple[int, Number, Number, list[Sums]]] = []
+        self._history: History = []  # read back, and not yet taken
+        self._unread: list[tuple[int, Number, Number, list[tuple[int, Sums]]]] = []
 
-    def add(self, step: int, loss: Number, weight: Number, sums: list[Sums]) -> None:
-        """`loss` and `weight` are of all ranks, and `sums` of this rank's micro-batches."""
+    def add(self, step: int, loss: Number, weight: Number, sums: list[tuple[int, Sums]]) -> None:
+        """`loss` and `weight` are of all ranks, and `sums` this rank's, by position."""
         self._unread.append((step, loss, weight, sums))
         self.latest = loss, weight
         # A run that hardly ever logs must neither pile these up nor train on NaN for days.
@@ -47,12 +49,14 @@ class LossMeter:
         """
         unread, self._unread = self._unread, []
         for step, loss, weight, sums in unread:
-            if math.isfinite(value := float(loss)):
-                self.loss, self.weight, self.in_a_row = (
-                    self.loss + value,
-                    self.weight + float(weight),
-                    0,
-                )
+            value, count = float(loss), float(weight)
+            if count or value:
+                is_finite = count and math.isfinite(value)
+                self._history.append((step, value / count if is_finite else math.inf))
+            if math.isfinite(value):
+                self.loss += value
+                self.weight += count
+                self.in_a_row = 0
                 continue
             if not self.skips_overflows:
                 raise Diverged(step, f"{self.what} is {value}")
@@ -64,10 +68,21 @@ class LossMeter:
             sums.clear()
         if not unread or not self.ranks.all_reduce_max([any(each[3] for each in unread)])[0]:
             return
-        mine = [[(k, float(v)) for sums in each[3] for k, v in sums.items()] for each in unread]
+        mine = [
+            [
+                (position, name, float(value))
+                for position, sums in each[3]
+                for name, value in sums.items()
+            ]
+            for each in unread
+        ]
         for of_step in zip(*self.ranks.all_gather(mine), strict=True):
-            for name, value in itertools.chain(*of_step):
+            for _, name, value in sorted(itertools.chain(*of_step), key=lambda entry: entry[0]):
                 self.sums[name] = self.sums.get(name, 0.0) + value
+
+    def take_history(self) -> History:
+        history, self._history = self._history, []
+        return history
 
     def take_means(self) -> dict[str, float]:
         """The means since they were last taken, and the gradient's norm."""
@@ -86,4 +101,4 @@ class LossMeter:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.loss, self.weight = state["loss"], state["weight"]
-        self.sums, self.grad_norm = dict(state.get("sums", {})), state.get("grad_norm")
+        self.sums, self.grad_norm = dict(state["sums"]), state["grad_norm"]

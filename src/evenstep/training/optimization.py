@@ -8,6 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import nn
 
+from evenstep.checkpoints.state import Layout, OptimizerState
 from evenstep.modules.modes import restoring
 from evenstep.training.gpu import prepare_fused
 from evenstep.training.optimizer_state import regrouped
@@ -98,21 +99,19 @@ class Optimization:
             finally:
                 self.modes.train()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> OptimizerState:
         return {
             "optimizer": self.optimizer.state_dict(),
             "optimizer_layout": self._layout(),
-            # What training goes on from, where that is not `model`.
             "train_weights": None if self.modes is None else [p.detach() for p in self.parameters],
             "lr": self.lr,
-            # Of the groups that were added in training.
             "added_peaks": [self.peak_lr, self._peaks[self._first_groups :]],
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: OptimizerState) -> None:
         """Call it after the model's weights are loaded."""
         saved, layout = state["optimizer"], state["optimizer_layout"]
-        layout = layout or self.grouping.format_1_layout
+        assert saved is not None and layout is not None
         peak_then, peaks = state["added_peaks"]
         by_name = {names[0]: each for each, names in self.grouping.names.items()}
         for names, peak in zip(layout[len(layout) - len(peaks) :], peaks, strict=True):
@@ -132,7 +131,7 @@ class Optimization:
                 parameter.detach().copy_(value)
         self.lr = state["lr"]
 
-    def _layout(self) -> list[list[str]]:
+    def _layout(self) -> Layout:
         """The names of each group's parameters. One that the optimizer made itself has none."""
         names = self.grouping.names
         return [[names.get(p, [""])[0] for p in g["params"]] for g in self.optimizer.param_groups]

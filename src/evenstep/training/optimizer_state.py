@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
+from evenstep.checkpoints.state import Layout
+
 State = dict[str, Any]
-Layout = list[list[str]]  # the names of each group's parameters
 
 
 def regrouped(saved: State, old: Layout, new: Layout, fresh: State) -> State:

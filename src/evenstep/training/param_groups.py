@@ -6,7 +6,9 @@ from typing import Any
 
 from torch import nn
 
+from evenstep.dtensors import is_dtensor
 from evenstep.errors import UserError, nearest, require_at_least
+from evenstep.migrate import format_1_layout
 from evenstep.modules.roots import Roots, parameter_names
 from evenstep.names import is_under
 from evenstep.training.layer_decay import layer_scales
@@ -35,7 +37,7 @@ class Grouping:
         self.config, self.scales = config, dict(_dotted(config.lr_scale))
         self.names = parameter_names(roots)
         self._check_prefixes()
-        self.format_1_layout = self._format_1_layout(roots)
+        self.old_layout = format_1_layout(roots, self._scale, self._decays)  # before any is frozen
         by_layer, self.notes = layer_scales(roots[""], config.layer_decay, config.layers)
         self.owners, of_model = assign_parameters(specs, self.names), set(roots[""].parameters())
         self._keys: dict[nn.Parameter, tuple[bool, float, bool]] = {}
@@ -53,15 +55,18 @@ class Grouping:
         self, peak_lr: float, name: str = MAIN, without: Container[nn.Parameter] = frozenset()
     ) -> list[dict[str, Any]]:
         """The groups of this optimizer's parameters that require a gradient now."""
-        groups: dict[tuple[bool, float, bool], list[nn.Parameter]] = {}
+        groups: dict[tuple[bool, float, bool, bool], list[nn.Parameter]] = {}
         for parameter, key in self._keys.items():
             if self.owners[parameter] == name and parameter.requires_grad:
                 if parameter not in without:
-                    groups.setdefault(key, []).append(parameter)
+                    # FSDP leaves a scalar whole, and one kernel cannot take both kinds.
+                    groups.setdefault((*key, is_dtensor(parameter)), []).append(parameter)
+        # Under fp16, the scaler finds the ranks by the first gradient, so the sharded come first.
+        ordered = sorted(groups.items(), key=lambda group: not group[0][-1])
         return [
             {"params": parameters, "lr": peak_lr * scale}
             | ({} if decays else {"weight_decay": 0.0})
-            for (_, scale, decays), parameters in groups.items()
+            for (_, scale, decays, _), parameters in ordered
         ]
 
     def take_new_parameters(self, roots: Roots) -> None:
@@ -95,17 +100,6 @@ class Grouping:
                     f"param_groups.lr_scale.{prefix} matches no parameter of the model.\n"
                     + nearest(prefix, modules)
                 )
-
-    def _format_1_layout(self, roots: Roots) -> list[list[str]]:
-        """The groups of a format 1 checkpoint, which stores no names. The task's were one group."""
-        groups: dict[object, list[str]] = {}
-        for name, parameter in roots[""].named_parameters():
-            scale = self._scale(name)
-            if scale != 0 and parameter.requires_grad:
-                groups.setdefault((scale or 1.0, self._decays(parameter)), []).append(name)
-        if "task" in roots and (own := list(roots["task"].parameters())):
-            groups["task"] = [self.names[parameter][0] for parameter in own]
-        return list(groups.values())
 
 
 def _dotted(scales: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, float]]:

@@ -8,30 +8,32 @@ has two verbs, `backward` and `optimize`. `train_step=` replaces the two lines t
 import copy
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from evenstep.checkpoints.state import PhaseState
 from evenstep.clock.lr import Curve
 from evenstep.clock.schedulers import TorchScheduler
-from evenstep.distributed.buffers import BufferCopy
+from evenstep.distributed.buffers import BufferCopy, sync_buffers
 from evenstep.distributed.strategy import NO_CONTEXT, Number, Reducer, Strategy
 from evenstep.dtensors import local
 from evenstep.errors import SharedError
 from evenstep.loaders.base import Loaded
 from evenstep.rng import seed_globals
+from evenstep.training.batch_loss import BatchLoss
 from evenstep.training.clipping import clip, gradient_norm
 from evenstep.training.ema import EMA
 from evenstep.training.loss_meter import LossMeter
 from evenstep.training.optimization import Optimization, Optimizers, needs_closure
 from evenstep.training.overflow import Overflow, skipping_overflow, undo_if_overflowed
 from evenstep.training.step_config import HALF_TYPES, StepConfig
-from evenstep.training.task import MAIN, Sums, TaskForward
+from evenstep.training.task import MAIN, Sums, TaskForward, has_batch_loss
 
 TrainStep = Callable[["Step"], object]
 
@@ -39,13 +41,14 @@ TrainStep = Callable[["Step"], object]
 class StepBatch(NamedTuple):
     number: int  # of the step, from 1
     micro_batches: Iterable[Loaded]  # this rank's, and perhaps those of later steps after them
-    size: int  # how many of them are this step's
+    counts: Sequence[int]  # how many micro-batches each rank has in this step
     records: int  # in the step, over all ranks
     next_log: int  # the step of the next row of metrics
 
-    def kept(self) -> "StepBatch":
+    def kept(self, rank: int) -> "StepBatch":
         """With micro-batches that can be read more than once."""
-        return self._replace(micro_batches=list(itertools.islice(self.micro_batches, self.size)))
+        own = itertools.islice(self.micro_batches, self.counts[rank])
+        return self._replace(micro_batches=list(own))
 
 
 def take_step(
@@ -54,13 +57,16 @@ def take_step(
     optimizations: Iterable[Optimization],
     phases: list["Step"],
     ema: EMA | None,
+    is_skipped: bool,
 ) -> None:
     factor = float(lr_curve(batch.number))
     momentum = lr_curve.momentum if isinstance(lr_curve, TorchScheduler) else None
     for optimization in optimizations:
         optimization.set_rate(factor, momentum)
-    if phases[0].phase is not None or phases[0].train_step is not None:
-        batch = batch.kept()
+    if phases[0].reads_batch_again or is_skipped:
+        batch = batch.kept(phases[0].rank)
+    if is_skipped:  # its records have been read, so the next step gets its own
+        return
     for step in phases:
         if batch.number % step.every == 0 and step.reducer is not None:
             step.run(batch)
@@ -74,7 +80,8 @@ class Step:
     It has the phase's `parameters` and `optimizer`, the step's `number`, and the name of the
     `phase`. Every rank must call its verbs in the same order. The engine makes it from the task's
     `forward`, the phase's `optimizations`, how many steps lie between its runs (`every`), the
-    `strategy`, the `config`, any `train_step`, and the hook `before_optimizer_step`.
+    `strategy`, a `spare_batch` for padding, the `config`, any `train_step`, and the hook
+    `before_optimizer_step`.
     """
 
     def __init__(
@@ -85,11 +92,13 @@ class Step:
         forward: TaskForward,
         optimizations: list[Optimization],
         strategy: Strategy,
+        spare_batch: Callable[[], Loaded],
         config: StepConfig,
         train_step: TrainStep | None,
         before_optimizer_step: Callable[[str | None], None] | None,
     ) -> None:
         self.phase, self.every, self.number = phase, every, 0
+        self.prefix = "train" if phase is None else f"train/{phase}"  # of its metrics
         optimizers = [optimization.optimizer for optimization in optimizations]
         self.optimizer: Any = optimizers[0] if len(optimizers) == 1 else Optimizers(optimizers)
         self.train_step = train_step
@@ -98,6 +107,10 @@ class Step:
             self.train_step = lambda step: step.optimize(step.backward)
         self._forward, self._optimizations = forward, optimizations
         self._strategy, self._config, self._device = strategy, config, strategy.ranks.device
+        self.rank, self._spare_batch = strategy.ranks.rank, spare_batch
+        self._latest: Loaded | None = None  # a micro-batch, kept for padding
+        self._has_batch_loss = has_batch_loss(forward.interface)
+        self.reads_batch_again = bool(phase or self.train_step or self._has_batch_loss)
         self._hook = before_optimizer_step
         self._is_scaled = config.precision == "fp16"
         self._scaler = torch.amp.GradScaler(self._device.type, enabled=self._is_scaled)
@@ -157,34 +170,80 @@ class Step:
             self._unscale_or_skip()
         return loss / weight
 
-    def _accumulate(self) -> tuple[Number, Number, list[Sums]]:
-        """The loss and the weight over all ranks, and this rank's other sums."""
-        reducer, config, batch = self.reducer, self._config, self._batch
+    def _accumulate(self) -> tuple[Number, Number, list[tuple[int, Sums]]]:
+        """The loss and the weight over all ranks, and this rank's other sums by position."""
+        reducer, strategy, batch = self.reducer, self._strategy, self._batch
         assert reducer is not None
-        micro_batches, all_sums = iter(batch.micro_batches), []
-        scale = reducer.divisor / batch.records
+        scale, all_sums = reducer.divisor / batch.records, []
         with _frozen(self._others) if self._others else NO_CONTEXT:
-            passes = reducer.start(batch.size, batch.records)
-            for number in range(passes):
-                inputs, is_last = [], number == passes - 1
-                if number < batch.size:  # else it only keeps the other ranks company
-                    micro_batch, data = next(micro_batches)
-                    seed_globals(
-                        config.seed, self._purpose, micro_batch.positions.start, self._device
-                    )
-                    inputs = [data]
-                with reducer.accumulating(is_last):
-                    with config.autocast(self._device):
-                        loss, weight, sums = reducer.forward(inputs, self.phase)
+            loss_of = self._prepare_batch_loss(reducer).loss if self._has_batch_loss else self._loss
+            passes = reducer.start(batch.counts)
+            for number, (loaded, is_padding) in enumerate(self._micro_batches(passes)):
+                is_last = number == passes - 1
+                function = (
+                    self._forward.idle if loaded is None else partial(loss_of, loaded, is_padding)
+                )
+                with reducer.accumulating(is_last), strategy.syncing(is_padding):
+                    with self._config.autocast(self._device):
+                        loss, weight, sums = reducer.forward(function)
                     if loss.dtype in HALF_TYPES.values():
                         loss = loss.float()
                     reducer.add_loss(loss.detach(), weight, is_last)
                     self._scaler.scale(loss).backward(_constant(scale, loss.dtype, loss.device))
-                if sums:
-                    all_sums.append(sums)
+                if sums and loaded is not None:
+                    all_sums.append((loaded[0].positions.start, sums))
             if passes == 0:  # the scaler sets itself up at its first use
                 self._scaler.scale(_constant(0.0, torch.float32, self._device))
             return *reducer.finish(), all_sums
+
+    def _micro_batches(self, passes: int) -> Iterator[tuple[Loaded | None, bool]]:
+        """One for each pass, with the generators keyed on it, and whether it is padding.
+
+        Once this rank has none left, it repeats one as padding if the others' passes need it to.
+        """
+        own, count = iter(self._batch.micro_batches), self._batch.counts[self.rank]
+        pads = self._strategy.passes_are_collective or self._has_batch_loss
+        for number in range(passes):
+            if number < count:
+                loaded = next(own)
+                self._latest = loaded if pads else None
+            elif pads:
+                loaded = self._latest = self._latest or self._spare_batch()
+            else:
+                yield None, True
+                continue
+            seed_globals(self._config.seed, self._purpose, loaded[0].positions.start, self._device)
+            yield loaded, number >= count
+
+    def _loss(self, loaded: Loaded, is_padding: bool) -> tuple[torch.Tensor, Number, Sums]:
+        function = partial(self._forward.loss, loaded[1], self.phase)
+        loss, weight, sums = self._strategy.in_lockstep(self.phase, function)
+        return (loss * 0, 0, {}) if is_padding else (loss, weight, sums)
+
+    def _prepare_batch_loss(self, reducer: Reducer) -> BatchLoss:
+        """Encodes the micro-batches a first time, and takes the gradient of their loss."""
+        strategy, config, batch = self._strategy, self._config, self._batch
+        scale = self._scaler.scale(_constant(1 / batch.records, torch.float32, self._device))
+        seed = partial(self._seed, "batch_loss")
+        whole = BatchLoss(
+            self._forward, strategy, batch.records, seed, scale if self._is_scaled else None
+        )
+        # Under `exact` there are always two passes, since one without a graph may round otherwise.
+        if max(batch.counts) == 1 and not config.exact:
+            return whole
+        sync_buffers(self._forward, strategy.ranks)  # so that both passes start from the same
+        buffers = BufferCopy(self._forward)
+        passes = max(batch.counts) if strategy.passes_are_collective else batch.counts[self.rank]
+        for loaded, is_padding in self._micro_batches(passes or 1):
+            assert loaded is not None
+            with torch.no_grad(), strategy.syncing(is_padding), config.autocast(self._device):
+                reducer.without_backward(partial(whole.keep_rows, loaded, is_padding))
+            if config.exact:
+                buffers.restore()
+        buffers.restore()
+        with config.autocast(self._device):
+            reducer.without_backward(whole.differentiate)
+        return whole
 
     def optimize(self, closure: Callable[[], Any] | None = None) -> None:
         """Runs the hook `before_optimizer_step`, clips, and steps the optimizer.
@@ -225,7 +284,7 @@ class Step:
         if self._hook is not None:
             self._hook(self.phase)
         if is_logged or max_norm:
-            norm = gradient_norm(self.parameters)
+            norm = gradient_norm(self.parameters, self._strategy.is_exact_fsdp)
             if is_logged:
                 self.losses.grad_norm = norm
             if max_norm:
@@ -276,24 +335,24 @@ class Step:
 
     def take_metrics(self) -> dict[str, float]:
         means = self.losses.take_means()
-        if self.phase is not None and means.keys() == {"loss"} and math.isnan(means["loss"]):
+        may_rest = self.phase is not None or self._config.skip_steps
+        if may_rest and means.keys() == {"loss"} and math.isnan(means["loss"]):
             return {}  # it has not run since the last row
         if self.losses.skipped:
             means["skipped_steps"] = self.losses.skipped
-        prefix = "train" if self.phase is None else f"train/{self.phase}"
-        return {f"{prefix}/{name}": value for name, value in means.items()}
+        return {f"{self.prefix}/{name}": value for name, value in means.items()}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> PhaseState:
         return {
             "losses": self.losses.state_dict(),
             "overflow": {"skipped": self.losses.skipped, "in_a_row": self.losses.in_a_row},
             "scaler": self._scaler.state_dict(),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: PhaseState) -> None:
         self.losses.load_state_dict(state["losses"])
-        if (counts := state["overflow"]) is not None:
-            self.losses.skipped, self.losses.in_a_row = counts["skipped"], counts["in_a_row"]
+        self.losses.skipped = state["overflow"]["skipped"]
+        self.losses.in_a_row = state["overflow"]["in_a_row"]
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
 

@@ -1,11 +1,12 @@
 """The config's top-level keys that shape one optimizer step."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
 
+from evenstep.distributed.strategy import NO_CONTEXT
 from evenstep.errors import UserError
 from evenstep.training.param_groups import ParamGroups
 
@@ -15,7 +16,6 @@ _WITHOUT_CUDA_GRAPHS: dict[CompileMode | None, CompileMode] = {
     "reduce-overhead": "default",
     "max-autotune": "max-autotune-no-cudagraphs",
 }
-_NO_CONTEXT = nullcontext()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,20 +30,25 @@ class StepConfig:
     ema_decay: float | None = None
     find_unused_parameters: bool = False
     keep_in_eval: list[str] = field(default_factory=list)
+    skip_steps: list[list[int]] = field(default_factory=list)
     param_groups: ParamGroups = field(default_factory=ParamGroups)
 
     def __post_init__(self) -> None:
-        if self.exact and self.micro_batch_size is None:
-            raise UserError(
-                "exact=true needs micro_batch_size, since the cut of a batch must not depend on "
-                "the ranks.\nSet it to batch_size divided by the most ranks that you will use."
-            )
         if self.clip_grad_norm is not None and not self.clip_grad_norm > 0:
             raise UserError(
                 f"clip_grad_norm={self.clip_grad_norm}, but it must be above 0 or null."
             )
         if self.ema_decay is not None and not 0 < self.ema_decay < 1:
             raise UserError(f"ema_decay={self.ema_decay}, but it must be between 0 and 1, or null.")
+        for span in self.skip_steps:
+            if len(span) != 2 or not 1 <= span[0] <= span[1]:
+                raise UserError(
+                    f"skip_steps has {span}, but it takes a first and a last step, from 1.\n"
+                    "For example: 'skip_steps=[[37,37],[90,95]]'"
+                )
+
+    def skips(self, step: int) -> bool:
+        return any(first <= step <= last for first, last in self.skip_steps)
 
     @property
     def safe_compile_mode(self) -> CompileMode | None:
@@ -54,5 +59,5 @@ class StepConfig:
 
     def autocast(self, device: torch.device) -> AbstractContextManager[object]:
         if self.precision == "fp32":
-            return _NO_CONTEXT
+            return NO_CONTEXT
         return torch.autocast(device.type, HALF_TYPES[self.precision])

@@ -1,5 +1,6 @@
 """What the engine asks of a task."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any, Literal, Protocol
@@ -9,11 +10,19 @@ from torch import nn
 
 from evenstep.distributed.strategy import Number
 from evenstep.errors import UserError
-from evenstep.interfaces import class_name, original, overrides, with_defaults
+from evenstep.interfaces import (
+    check_interface,
+    class_name,
+    is_read,
+    original,
+    overrides,
+    with_defaults,
+)
 from evenstep.modules.roots import sparse_embeddings
 
 MAIN = "optimizer"  # the main optimizer's name, among `optimizers` and in a task's `phases`
 
+Rows = dict[str, torch.Tensor]
 Sums = Mapping[str, Number]
 _NO_SUMS: Sums = {}
 Loss = tuple[torch.Tensor, Number] | tuple[torch.Tensor, Number, Sums]
@@ -21,7 +30,8 @@ LossFunction = Callable[[nn.Module, Any], Loss]
 
 
 class Task(Protocol):
-    """The only code that looks inside a batch. It needs `loss` or `phases`.
+    """The only code that looks inside a batch. It needs `loss`, `phases`, or the two methods
+    of a `WholeBatchTask`.
 
     A task may have a callback's hooks. One that is an `nn.Module` is trained and saved with the
     model.
@@ -35,7 +45,8 @@ class Task(Protocol):
 
     def loss(self, model: nn.Module, batch: Any) -> Loss:
         """The summed loss, its weight (records, or tokens), and optionally more sums to log."""
-        raise NotImplementedError
+        own: Any = self
+        return own.batch_loss(model, own.encode(model, batch))
 
     def evaluate(self, model: nn.Module, batch: Any) -> Mapping[str, Any] | None:
         """Sums over the batch, a `Sum` of an array, or tensors and lists with a row a record.
@@ -61,6 +72,18 @@ class Task(Protocol):
         return None
 
 
+class WholeBatchTask(Protocol):
+    """In place of `loss`, for one that compares records, such as a contrastive loss."""
+
+    @abstractmethod
+    def encode(self, model: nn.Module, batch: Any) -> Rows:
+        """Tensors with a row for each record of a micro-batch. It may be called again."""
+
+    @abstractmethod
+    def batch_loss(self, model: nn.Module, encoded: Rows) -> Loss:
+        """What `loss` returns, from the rows of the step's whole batch, in position order."""
+
+
 def from_mean(mean: torch.Tensor, weight: Number) -> tuple[torch.Tensor, Number]:
     """What a task's `loss` returns, for a model or a criterion that gives a mean.
 
@@ -75,12 +98,45 @@ def from_mean(mean: torch.Tensor, weight: Number) -> tuple[torch.Tensor, Number]
 
 def checked_task(own: object) -> Task:
     task = with_defaults(own, Task, "task")
-    if not (phases_of(task) or overrides(task, Task, "loss")):
+    if has_batch_loss(task):
+        check_interface(own, WholeBatchTask, "task")
+    elif not (phases_of(task) or overrides(task, Task, "loss")):
         raise UserError(
             f"the task {class_name(task)} needs a method loss(model, batch), or phases: a dict "
-            "of such methods by optimizer."
+            "of such methods by optimizer, or encode(model, batch) and batch_loss(model, encoded)."
+        )
+    elif hasattr(own, "encode") and hasattr(own, "batch_loss") and not is_read(own, "batch_loss"):
+        raise UserError(
+            f"the task {class_name(task)} has batch_loss beside a loss or phases, which would be "
+            "used in its place.\nKeep one of them."
         )
     return task
+
+
+def has_batch_loss(task: Task) -> bool:
+    has_another = phases_of(task) or overrides(task, Task, "loss")
+    return hasattr(original(task), "batch_loss") and not has_another
+
+
+def scores_by_batch_loss(task: Task) -> bool:
+    return has_batch_loss(task) and not overrides(task, Task, "evaluate")
+
+
+def encoded_rows(task: Any, model: nn.Module, batch: Any, records: int) -> Rows:
+    rows = task.encode(model, batch)
+    if not (isinstance(rows, Mapping) and rows and all(map(torch.is_tensor, rows.values()))):
+        raise UserError(
+            f"{class_name(task)}.encode must return a dict of tensors.\n"
+            'For example: return {"embedding": model(batch[0]), "label": batch[1]}'
+        )
+    for name, tensor in rows.items():
+        if tensor.shape[:1] != (records,):
+            raise UserError(
+                f"{class_name(task)}.encode gives {name} the shape {list(tensor.shape)}, for "
+                f"{records} record(s).\nGive it a row for each. Return two views under two names, "
+                "and use a temperature in batch_loss."
+            )
+    return dict(rows)
 
 
 def phases_of(task: Task) -> dict[str, LossFunction]:
@@ -94,7 +150,7 @@ def phases_of(task: Task) -> dict[str, LossFunction]:
 
 
 def can_evaluate(task: Task) -> bool:
-    return overrides(task, Task, "loss") or overrides(task, Task, "evaluate")
+    return has_batch_loss(task) or any(overrides(task, Task, name) for name in ("loss", "evaluate"))
 
 
 def module_of(task: Task) -> nn.Module | None:
@@ -139,14 +195,16 @@ class TaskForward(nn.Module):
         self.phases = phases_of(task)
         self._losses: dict[str | None, LossFunction] = {None: task.loss}
         self._losses.update(self.phases.items())
-        self._interface, self._find_unused = task, find_unused_parameters
+        self.interface, self._find_unused = task, find_unused_parameters
 
-    def forward(
-        self, batches: list[Any], phase: str | None = None
-    ) -> tuple[torch.Tensor, Number, Sums]:
-        """Takes a list of one micro-batch, or an empty one on a rank that is idle in this step."""
-        if batches:
-            return summed_loss(self._interface, self._losses[phase], self.model, batches[0])
+    def forward(self, function: Callable[[], Any]) -> Any:
+        return function()
+
+    def loss(self, batch: Any, phase: str | None) -> tuple[torch.Tensor, Number, Sums]:
+        return summed_loss(self.interface, self._losses[phase], self.model, batch)
+
+    def idle(self) -> tuple[torch.Tensor, Number, Sums]:
+        """For a rank with no micro-batch in this step."""
         # The other ranks wait for this one's gradients, so give zeros. If DDP looks for unused
         # parameters, one gradient is enough, and the other parameters stay unused.
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]

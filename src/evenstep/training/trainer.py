@@ -5,18 +5,19 @@ Every rank must call each of its methods, since most of them run collectives.
 
 import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from evenstep.checkpoints.only_trained import completed
 from evenstep.checkpoints.restoring import for_this_rank
 from evenstep.checkpoints.saving import Saver
+from evenstep.checkpoints.state import Checkpoint
 from evenstep.clock import Plan, Plateau
 from evenstep.clock.lr import Curve
 from evenstep.containers import map_leaves
@@ -26,6 +27,7 @@ from evenstep.distributed.strategy import Strategy
 from evenstep.dtensors import is_dtensor, local
 from evenstep.errors import SharedError
 from evenstep.interfaces import original
+from evenstep.loaders.base import Loaded
 from evenstep.modules.modes import Modes
 from evenstep.modules.roots import buffer_names, by_checkpoint_key, forbid_new_parameters
 from evenstep.serialization import without_numpy
@@ -60,6 +62,7 @@ class Trainer:
     grouping: Grouping
     optimizations: dict[str, Optimization]
     strategy: Strategy
+    spare_batch: Callable[[], Loaded]
     train_step: TrainStep | None
     hooks: Hooks
     validations: list[Validation]
@@ -89,7 +92,9 @@ class Trainer:
         self.phases = [self._make_step(name) for name in self.forward.phases or [None]]
         self.ema = make_ema(self.model, config.ema_decay, strategy)
         if config.compile:
-            self.forward.model = torch.compile(self.model, mode=config.safe_compile_mode)  # type: ignore[assignment]
+            # Whether a shape is compiled as dynamic would depend on those that a rank met before.
+            dynamic, mode = False if config.exact else None, config.safe_compile_mode
+            self.forward.model = torch.compile(self.model, mode=mode, dynamic=dynamic)  # type: ignore[assignment]
         self.context = Context(
             plan=self.plan,
             model=self.model,
@@ -113,6 +118,7 @@ class Trainer:
             forward=self.forward,
             optimizations=[self.optimizations[name] for name in names],
             strategy=self.strategy,
+            spare_batch=self.spare_batch,
             config=self.config,
             train_step=self.train_step,
             before_optimizer_step=self._before_optimizer_step if has_hook else None,
@@ -166,7 +172,8 @@ class Trainer:
             self._follow_requires_grad()
 
     def update(self, batch: StepBatch) -> None:
-        take_step(batch, self.lr_curve, self.optimizations.values(), self.phases, self.ema)
+        skips = self.config.skips(batch.number)
+        take_step(batch, self.lr_curve, self.optimizations.values(), self.phases, self.ema, skips)
 
     def after_step(self, step: int) -> None:
         self.step = step
@@ -208,6 +215,7 @@ class Trainer:
         return self.stopped or self.best.out_of_patience
 
     def take_metrics(self) -> dict[str, float]:
+        self.read_losses_back()
         metrics = {k: v for phase in self.phases for k, v in phase.take_metrics().items()}
         for name, optimization in self.optimizations.items():
             metrics["lr" if name == MAIN else f"lr/{name}"] = optimization.lr
@@ -216,6 +224,15 @@ class Trainer:
     def read_losses_back(self) -> None:
         for phase in self.phases:
             phase.losses.read_back()
+        self.log_losses()
+
+    def log_losses(self) -> None:
+        """Those that have been read back. It runs no collective."""
+        self.tracker.log_losses([phase.losses.take_history() for phase in self.phases])
+
+    @property
+    def loss_names(self) -> list[str]:
+        return [f"{phase.prefix}/loss" for phase in self.phases]
 
     # Hooks
 
@@ -256,6 +273,10 @@ class Trainer:
         with self._saving_on_failure(), self.tracker.throughput.paused():
             sync_buffers(self.forward, self.ranks)
             models = models_to_score(self.model, self.ema)
+            if (
+                self.strategy.is_sharded
+            ):  # its thread needs the process group, which `metrics` hides
+                self.saver.join()
             with self.in_eval_mode():
                 for validation in self.validations:
                     scores |= self._log_media(validation.score(models, self._between_batches))
@@ -365,61 +386,54 @@ class Trainer:
             if self.ranks.is_rank_zero or self.strategy.is_sharded:
                 without_numpy(map_leaves(self.state_dict(), is_dtensor, lambda _: None))
 
-    def state_dict(self, **replaced: Any) -> dict[str, Any]:
-        ruler = self.plan.ruler
+    def state_dict(self, bookmark: Any = None) -> Checkpoint:
+        """`bookmark` is that of all ranks, where each has its own."""
+        ruler, optimizations = self.plan.ruler, self.optimizations
+        with self._with_scored_weights():
+            weights = {name: module.state_dict() for name, module in self.modules.items()}
+            if any(each.modes for each in optimizations.values()):  # they will change back
+                weights = copy.deepcopy(weights)
+        optimizers = {name: each.state_dict() for name, each in optimizations.items()}
+        phases = {step.phase: step.state_dict() for step in self.phases}
         return {
             "step": self.step,
             "records": ruler.records_after(self.step),
             "position": ruler.positions(self.step + 1).start,
-            **self.fingerprints,
-            "bookmark": self.batches.loader.bookmark,
+            "stream": self.fingerprints["stream"],
+            "data": self.fingerprints["data"],
+            "bookmark": bookmark or self.batches.loader.bookmark,
             "owes_validation": self.validation_pending,
-            "best": self.best.state_dict(),
-            "tracker": self.tracker.state_dict(),
-            "callbacks": self.hooks.state_dict(),
             "stopped": self.stopped,
-            "plateau": self.lr_curve.scores if isinstance(self.lr_curve, Plateau) else [],
-            **self.learned_state(),
-            **replaced,
-        }
-
-    def learned_state(self) -> dict[str, Any]:
-        """The main optimizer, and the only phase of a plain task, have their keys at the top."""
-        with self._with_scored_weights():
-            weights = {name: module.state_dict() for name, module in self.modules.items()}
-            if any(each.modes for each in self.optimizations.values()):  # they will change back
-                weights = copy.deepcopy(weights)
-        optimizers = {name: each.state_dict() for name, each in self.optimizations.items()}
-        phases = {step.phase: step.state_dict() for step in self.phases}
-        return {
-            "task": None,
-            **weights,
-            "buffers": {name: buffer_names(module) for name, module in self.modules.items()},
+            "model": weights["model"],
+            "task": weights.get("task"),
             "ema": None if self.ema is None else self.ema.state_dict(),
+            "buffers": {name: buffer_names(module) for name, module in self.modules.items()},
             "frozen": [names[0] for p, names in self.grouping.names.items() if not p.requires_grad],
             "in_eval": self.modes.names_in_eval(),
             **optimizers.pop(MAIN, {"optimizer": None}),
             **phases.pop(None, {}),
             "optimizers": optimizers,
             "phases": phases,
+            "best": self.best.state_dict(),
+            "plateau": self.lr_curve.scores if isinstance(self.lr_curve, Plateau) else [],
+            "tracker": self.tracker.state_dict(),
+            "callbacks": self.hooks.state_dict(),
         }
 
-    def restore(self, saved: dict[str, Any] | None, path: Path | None = None) -> None:
+    def restore(self, saved: Mapping[str, Any] | None, path: Path | None = None) -> None:
         """From rank 0's state, and the file that holds it. A fork's may lack keys and weights."""
-        fresh = self.state_dict()
-        state = for_this_rank(
-            saved, path, self.ranks, self.modes.roots, self.grouping.format_1_layout
-        )
+        fresh: dict[str, Any] = dict(self.state_dict())
+        state = for_this_rank(saved, path, self.ranks, self.modes.roots, self.grouping.old_layout)
         for key in state.pop("partial", ()):
             weights = copy.copy(fresh[key])  # which keeps the modules' versions
             weights.update(state[key])
             state[key] = weights
         try:
-            self._load(completed(fresh | state, self.modules))
+            self._load(cast(Checkpoint, completed(fresh | state, self.modules)))
         except (RuntimeError, ValueError, AttributeError) as error:
             raise SharedError(f"the checkpoint does not fit the model: {error}") from error
 
-    def _load(self, state: dict[str, Any]) -> None:
+    def _load(self, state: Checkpoint) -> None:
         self.step = state["step"]
         self.validation_pending = state["owes_validation"]
         self.stopped = state["stopped"]
@@ -439,8 +453,7 @@ class Trainer:
             self._trainable = []  # they have grown, so the reducers must be made again
         self._follow_requires_grad()
         self.best.load_state_dict(state["best"])
-        self.tracker.load_state_dict(state["tracker"])
-        self.tracker.weights_hash = state.get("weights_hash")
+        self.tracker.load_state_dict(state["tracker"], state.get("weights_hash"))
         self.hooks.load_state_dict(state["callbacks"])
         if isinstance(self.lr_curve, Plateau):
             self.lr_curve.follow(state["plateau"], self.best.mode)

@@ -1,25 +1,26 @@
 """Exact validation: every record once, over any number of ranks."""
 
+import itertools
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from evenstep.distributed.ranks import Ranks
+from evenstep.distributed.ranks import Ranks, without_process_group
 from evenstep.errors import UserError
 from evenstep.interfaces import class_name, original, overrides
 from evenstep.loaders.base import Loaded
 from evenstep.rng import seed_globals
 from evenstep.tracking.media import Kind, kind_of
-from evenstep.training.held_metrics import HeldMetrics, metrics_in, without_sync
+from evenstep.training.held_metrics import HeldMetrics, metrics_in
 from evenstep.training.outputs import Outputs, Sum, joined
 from evenstep.training.step_config import StepConfig
-from evenstep.training.task import Task
+from evenstep.training.task import Task, encoded_rows, scores_by_batch_loss, summed_loss
 
 _SECONDS_BETWEEN_VOTES = 0.5
 
@@ -53,10 +54,12 @@ class Validation:
         passes = (
             [{prefix: each} for prefix, each in models.items()] if metrics_in(own) else [models]
         )
-        scores = Scores({}, {})
+        scores, scoring, evaluate = Scores({}, {}), self, self.task.evaluate
+        if scores_by_batch_loss(self.task):
+            scoring, evaluate = replace(self, batches=self._whole_batches), self._batch_loss
         for scored in passes:
             held = HeldMetrics(own, self.ranks.device, self.config.exact)
-            records, gathered = self.gather(scored, self.task.evaluate, stop_requested, held)
+            records, gathered = scoring.gather(scored, evaluate, stop_requested, held)
             held.merge_on_rank_zero(self.ranks)
             with self.ranks.share_errors(crashes=True):
                 for prefix, outputs in gathered.items():
@@ -104,6 +107,20 @@ class Validation:
             gathered = {p: joined([each[p] for _, each in everyone]) for p in models if everyone}
         return sum(count for count, _ in everyone), gathered
 
+    def _whole_batches(self) -> Iterator[Loaded]:
+        """Each is a list of its micro-batches."""
+        for start, parts in itertools.groupby(self.batches(), lambda part: part[0].batch_start):
+            loaded = list(parts)
+            positions = range(start, loaded[-1][0].positions.stop)
+            yield replace(loaded[0][0], positions=positions), loaded
+
+    def _batch_loss(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
+        task: Any = self.task
+        parts = [encoded_rows(task, model, data, len(part.positions)) for part, data in batch]
+        rows = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+        loss, weight, sums = summed_loss(task, task.batch_loss, model, rows)
+        return {"loss": loss, "weight": weight, **sums}
+
     def _checked(self, outputs: Any, held: HeldMetrics | None) -> Mapping[str, Any]:
         if outputs is None and held is not None and held.named:
             return {}
@@ -133,7 +150,8 @@ class Validation:
             if name != "weight" and not isinstance(value, list):
                 if value.ndim == 0 or not has_metrics:
                     means[name] = value.double().sum() / weight
-        with without_sync(self.ranks), warnings.catch_warnings():
+        # Rank 0 alone is here, so a `compute()` of torchmetrics must not wait for the others.
+        with without_process_group(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*was called before the ``update``")  # it was merged
             return {**means, **(self.task.metrics(outputs) if has_metrics else held.computed())}
 

@@ -8,7 +8,7 @@ import sysconfig
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -16,6 +16,7 @@ import torch
 
 from evenstep.distributed.ranks import Ranks
 from evenstep.errors import UserError
+from evenstep.loaders.base import Loader
 from evenstep.signals import STOP_SIGNALS
 
 # After a request to stop: how long to wait for progress, unless two steps have taken longer.
@@ -35,17 +36,29 @@ class Watchdog:
     """A thread that counts the time since the last `beat`. `give_up` must end the process."""
 
     def __init__(
-        self, ranks: Ranks, deadline: float | None, give_up: Callable[[Hung], None]
+        self,
+        ranks: Ranks,
+        deadline: float | None,
+        give_up: Callable[[Hung], None],
+        loaders: Sequence[Loader] = (),
     ) -> None:
-        self.ranks, self.deadline, self.give_up = ranks, deadline, give_up
-        self.stall_limit: float | None = None  # set once the data is open
-        self.loader_activity: Callable[[], str | None] = lambda: None
+        self.ranks, self.deadline, self.loaders = ranks, deadline, loaders
+        self.stall_limit: float | None = None
+        self._give_up = [give_up]
         self._is_saving = False  # a request to stop waits for a save, however long it takes
         self._beats = 0
         self._done = threading.Event()
 
     def beat(self) -> None:
         self._beats += 1
+
+    def limit_stalls(self, seconds: float | None) -> None:
+        """From now on, so that the time it takes to open the data does not count."""
+        self.beat()
+        self.stall_limit = seconds
+
+    def before_giving_up(self, action: Callable[[Hung], None]) -> None:
+        self._give_up.insert(0, action)
 
     @contextmanager
     def saving(self) -> Iterator[None]:
@@ -112,7 +125,8 @@ class Watchdog:
         else:
             who, where = f"rank {self.ranks.rank}", self._whereabouts(stack)
         if not self._done.is_set():
-            self.give_up(Hung(f"{who} made no progress {how_long}. {where}\n{_ADVICE}"))
+            for action in self._give_up:
+                action(Hung(f"{who} made no progress {how_long}. {where}\n{_ADVICE}"))
 
     def _ranks_that_others_wait_for(self) -> str:
         """A stuck rank that can still speak ends the run first, and says where it is."""
@@ -131,9 +145,8 @@ class Watchdog:
         for frame in reversed(stack):
             name = frame.filename
             if name.startswith(f"{_ENGINE}loaders"):
-                return (
-                    f"It is waiting for data: {self.loader_activity() or 'the loader gives none'}."
-                )
+                activities = filter(None, (loader.activity() for loader in self.loaders))
+                return f"It is waiting for data: {next(activities, 'the loader gives none')}."
             is_python = name.startswith(python) and "site-packages" not in name
             if not (is_python or name.startswith(_LIBRARIES)):
                 break

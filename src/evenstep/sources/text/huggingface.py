@@ -251,6 +251,10 @@ class _Table:
         has_places = PLACE in self.rows.column_names
         return self.rows[PLACE][record] if has_places else f"row {record}"
 
+    def text_of(self, record: int) -> dict[str, str]:
+        column = self.reader.text
+        return {} if column is None else {self.place(record): self.rows[record][column]}
+
     @cached_property
     def lengths(self) -> np.ndarray | None:
         if self.reader.text is None:

@@ -3,14 +3,18 @@
 A cache is a folder. It is built in pieces, which an interruption keeps. `tokens.npy` has every
 document's tokens in a row, each ending with the end-of-text token. `ends.npy` has where each
 document ends, `prompts.npy` the length of its prompt, `groups.npy` a hash of its group if there are
-groups, and `cache.json`, written last, the format.
+groups, and `cache.json`, written last, the format. Any `places.jsonl` says where each came from.
 A copy of the folder can be a dataset's root, on a disk or in an object store.
 """
 
 import hashlib
 import io
+import itertools
+import json
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +44,19 @@ class TokenCache:
         if is_url(self.folder):
             return np.load(io.BytesIO((self.folder / f"{name}.npy").read_bytes()))
         return np.asarray(np.load(self.folder / f"{name}.npy", mmap_mode="r"))
+
+    def place_of(self, document: int) -> str:
+        if not len(self._line_starts):
+            return f"document {document}"
+        with (self.folder / "places.jsonl").open("rb") as file:
+            file.seek(self._line_starts[document])
+            return json.loads(file.readline())
+
+    @cached_property
+    def _line_starts(self) -> np.ndarray:
+        with suppress(FileNotFoundError), (self.folder / "places.jsonl").open("rb") as file:
+            return np.fromiter(itertools.accumulate(map(len, file), initial=0), np.int64)
+        return np.zeros(0, np.int64)
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -125,11 +142,28 @@ def _build(folder: Path, tokenizer: Any, count: int, read: Read) -> None:
         digest.update(groups.tobytes())
         with replacing(folder / "groups.npy") as file:
             np.save(file, groups.view(np.uint64))
+    with suppress(KeyError):  # an earlier release has made some of the pieces
+        _write_places(folder, list(pieces))
     facts = {"documents": len(ends), "empty": count - len(ends), "hash": digest.hexdigest()[:16]}
     facts["tokenizer"] = identity_of(tokenizer)
     write_json(folder / "cache.json", {"format": FORMAT, **facts})
     for path in [*folder.glob("piece-*"), *folder.glob(".*.partial")]:
         path.unlink()
+
+
+def _write_places(folder: Path, pieces: list[Path]) -> None:
+    """Without the folder that they all start with, which may move."""
+    shared = None
+    for path in pieces:
+        for place in _part(path, "places").tolist():
+            shared = place[: place.rfind("/") + 1] if shared is None else shared
+            while not place.startswith(shared):
+                shared = shared[: shared.rfind("/", 0, -1) + 1]
+    start = len(shared or "")
+    with replacing(folder / "places.jsonl") as file:
+        for path in pieces:
+            places = _part(path, "places").tolist()
+            file.writelines(json.dumps(each[start:]).encode() + b"\n" for each in places)
 
 
 def _part(path: Path, name: str) -> np.ndarray:

@@ -16,6 +16,7 @@ from evenstep.sources.record_keys import keys_of
 from evenstep.sources.remote import RemoteReader
 from evenstep.sources.text.huggingface import IGNORED
 from evenstep.sources.text.token_cache import RemoteTokens, TokenCache
+from evenstep.sources.text.tokenizer import load_tokenizer
 
 Batch = dict[str, torch.Tensor]
 _DOCUMENTS_AT_ONCE = 4096
@@ -25,6 +26,7 @@ class TokenRows:
     """The joined documents, cut into rows. What is left after the last row is not used."""
 
     vocabulary_size: int
+    tokenizer: str
     remote: RemoteReader | None = None
 
     def __init__(self, cache: TokenCache, context: int) -> None:
@@ -63,6 +65,22 @@ class TokenRows:
             pieces = [self.tokens[span] for record in records for span in self._spans(record)]
             rows = np.concatenate(pieces).reshape(-1, self.context)
         return {"input_ids": torch.from_numpy(rows.astype(np.int64))}
+
+    def text_of(self, record: int) -> dict[str, str]:
+        """By source document. Where there are prompts, what bears a loss is in «»."""
+        ends, prompts, texts = self.cache.array("ends"), self.cache.array("prompts"), {}
+        decode = load_tokenizer(self.tokenizer).decode
+        for span in self._spans(record):
+            first, last = ends.searchsorted([span.start, span.stop - 1], "right")
+            for number in range(first, last + 1):
+                begins = ends[number - 1] if number else 0
+                start, stop = max(span.start, begins), min(span.stop, ends[number])
+                tokens = self.tokens[start:stop].tolist()
+                unlearned = max(begins + prompts[number] - start, 0)
+                text = decode(tokens[unlearned:])
+                text = f"{decode(tokens[:unlearned])}«{text}»" if unlearned else text
+                texts[self.cache.place_of(number)] = text
+        return texts
 
     def read_ahead(self, records: Ints) -> None:
         if self.remote is not None:

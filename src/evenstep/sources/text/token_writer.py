@@ -28,9 +28,10 @@ class TokenWriter:
         self.lengths: list[int] = []
         self.prompts: list[int] = []
         self.groups: list[int] = []
+        self.places: list[str] = []
 
     def write(self, documents: Iterable[Document]) -> dict[str, Any]:
-        """Returns the length, the prompt's length and any group of each document."""
+        """Returns the length, the prompt's length, the place and any group of each document."""
         short: list[tuple[Document, str]] = []
         size = 0
         for document in documents:
@@ -48,6 +49,7 @@ class TokenWriter:
         return {
             "lengths": np.array(self.lengths, np.int64),
             "prompts": np.array(self.prompts, np.int64),
+            "places": np.array(self.places, str),
             "groups": np.array(self.groups, np.uint64).view(np.int64),
         }
 
@@ -89,6 +91,7 @@ class TokenWriter:
         length += self._put([] if last == end else end)  # some tokenizers add it themselves
         self.lengths.append(length)
         self.prompts.append(len(head))
+        self.places.append(document.place)
         if "group_column" in document.cells:
             self.groups.append(group_of_cell(document.cells["group_column"], document.place))
 

@@ -79,7 +79,7 @@ def tokens(
     }
     columns = {key: column for key, column in keys.items() if column}
     own = load_tokenizer(tokenizer)
-    rows_of = partial(_rows, split, context, packing, too_long, cache_gb, len(own))
+    rows_of = partial(_rows, split, context, packing, too_long, cache_gb, tokenizer)
     if documents is None and root is not None and name is None:
         top = existing_root(root, "tokens")
         if (top / "train" / "cache.json").is_file():
@@ -151,14 +151,14 @@ def _rows(
     packing: str,
     too_long: str,
     cache_gb: float | None,
-    vocabulary_size: int,
+    tokenizer: str,
     cache: TokenCache,
     notes: list[str],
 ) -> TokenRows:
     made = (
         TokenRows(cache, context) if packing == "stream" else PackedRows(cache, context, too_long)
     )
-    made.vocabulary_size = vocabulary_size
+    made.tokenizer, made.vocabulary_size = tokenizer, len(load_tokenizer(tokenizer))
     if is_url(cache.folder):
         made.remote = RemoteReader(cache_gb, made.content_id)
     if empty := cache.facts["empty"]:

@@ -1,25 +1,29 @@
-"""Brings a run that an earlier release saved up to today's keys, as it is read.
+"""Brings what an earlier release stored up to today's format, as it is read.
 
-The result says in today's words what that run did. Where today's defaults do the same, it equals
-the config that the same command composes today, so that a sweep knows its finished jobs.
+A migrated config says in today's words what that run did. Where today's defaults do the same, it
+equals the config that the same command composes today, so that a sweep knows its finished jobs.
 """
 
 import codecs
 import copy
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from evenstep.config.request import key_of
-from evenstep.config.trees import Config, map_texts
+from torch import nn
+
+from evenstep.containers import map_leaves
 from evenstep.errors import UserError
+from evenstep.modules.roots import Roots, parameter_names
 from evenstep.refusals import CHECKS
 from evenstep.sources.text.local_files import KINDS, local_files
 from evenstep.sources.text.text_tables import suffix_of
 from evenstep.tracking.directions import known_mode
 from evenstep.tracking.run_folder import RunFolder
 
+Config = dict[str, Any]
 Metadata = dict[str, Any]  # run.json
 
 _TEXT_READERS = ("evenstep.sources.huggingface", "evenstep.sources.tokens")
@@ -34,6 +38,27 @@ _MOVED = {
     "evenstep.sources.npy.array_files": "evenstep.sources.array_files",
     "evenstep.sources.shards.tar_shards": "evenstep.sources.tar_shards",
 }
+# What later formats added, as an earlier checkpoint would have it.
+_ADDED_TO_CHECKPOINTS: dict[str, Any] = {
+    "numpy": [],
+    "buffers": {},
+    "optimizer_layout": None,
+    "train_weights": None,
+    "overflow": {"skipped": 0, "in_a_row": 0},
+    "data": {},
+    "added_peaks": [0, []],
+    "optimizers": {},
+    "phases": {},
+    "frozen": None,
+    "in_eval": None,
+    "callbacks": {},
+    "weights_hash": None,
+    "left_out": {},
+    "stopped": False,
+    "plateau": [],
+    "shards": None,
+    "task_left_out": {},
+}
 READ_DIFFERENTLY = (
     "If the files are as they were, the release that started this run misread them: it stripped or "
     "merged cells of a table, doubled a start token, trained on a README, left .md files out or "
@@ -46,13 +71,37 @@ def read_run(folder: RunFolder) -> tuple[Config, Metadata]:
     config, metadata = folder.read_config(), folder.read("run")
     if metadata.pop("format", None) == 1:
         metadata["first_format"] = 1
-        config = map_texts(config, lambda text, _: _MOVED.get(text, text))
+        config = map_leaves(
+            config, lambda value: isinstance(value, str) and value in _MOVED, _MOVED.get
+        )
         if any(folder.path.glob("checkpoints/finished-step-*.pt")):
             metadata["lengthened"] = ["an unknown step"]
         # It has `accept` if a resume was killed between writing the two files.
         if "accept" not in config and config.keys() >= _GROUPS:
             _from_format_1(config, metadata, folder)
     return config, {"links": {}, "commits": {}} | metadata
+
+
+def updated_checkpoint(state: dict[str, Any]) -> dict[str, Any]:
+    state = copy.deepcopy(_ADDED_TO_CHECKPOINTS) | state
+    state["tracker"] = {"pending": {}} | state["tracker"]
+    if "losses" in state:
+        state["losses"] = {"sums": {}, "grad_norm": None} | state["losses"]
+    return state
+
+
+def format_1_layout(
+    roots: Roots, scale: Callable[[str], float | None], decays: Callable[[nn.Parameter], bool]
+) -> list[list[str]]:
+    """The optimizer's groups in such a checkpoint, which stores no names. The task's were one."""
+    groups: dict[object, list[str]] = {}
+    for name, parameter in roots[""].named_parameters():
+        if scale(name) != 0 and parameter.requires_grad:
+            groups.setdefault((scale(name) or 1.0, decays(parameter)), []).append(name)
+    if "task" in roots and (own := list(roots["task"].parameters())):
+        names = parameter_names(roots)
+        groups["task"] = [names[parameter][0] for parameter in own]
+    return list(groups.values())
 
 
 def is_migrated(metadata: Metadata) -> bool:
@@ -92,6 +141,7 @@ def _from_format_1(config: Config, metadata: Metadata, folder: RunFolder) -> Non
     _keep_direction(config, plan.get("best") or folder.read_summary().get("best"))
     _keep_model(config["model"], config["task"])
     _keep_decay(config["lr"], plan)
+    _keep_batch_norm(config, metadata)
 
 
 def _keep_validation(config: Config, metadata: Metadata, plan: dict[str, Any], notes: str) -> None:
@@ -103,9 +153,22 @@ def _keep_validation(config: Config, metadata: Metadata, plan: dict[str, Any], n
         links |= {k.replace("dataset.test.", "dataset.val."): v for k, v in links.items()}
     elif not plan.get("has_val", True) and "left out" in notes.lower():  # now it may be read
         dataset |= {"val": None, "test": None}
-    is_typed = "dataset.val_fraction" in map(key_of, metadata["overrides"])
+    is_typed = _is_typed("dataset.val_fraction", metadata)
     if dataset.get("val_fraction") == 0 and not is_typed:
         dataset["val_fraction"] = None
+
+
+def _is_typed(key: str, metadata: Metadata) -> bool:
+    return any(each.partition("=")[0].lstrip("+~") == key for each in metadata["overrides"])
+
+
+def _keep_batch_norm(config: Config, metadata: Metadata) -> None:
+    """Its statistics were each rank's own. On one rank, or with a fixed cut, they still are."""
+    if not (config.get("sync_batchnorm") or _is_typed("sync_batchnorm", metadata)):
+        had_several = any(each["world_size"] > 1 for each in metadata.get("sittings", ()))
+        config["sync_batchnorm"] = (
+            False if had_several and not config.get("micro_batch_size") else None
+        )
 
 
 def _keep_reading(config: Config, links: dict[str, str], notes: str) -> None:
