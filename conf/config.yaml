@@ -77,6 +77,7 @@ dataset:
   test: null
   extra_val: {}  # more validation sets, by name
   lanes: null  # for a sharded iterable: so many readers in all, shared out over the ranks
+  token_budget: null  # a record is then a bucket of items of like length, with so many tokens
   collate: null
   val_fraction: null  # null: the data's own validation split, or else default_val_fraction
   default_val_fraction: null  # null: a tenth if there is a test split, and else nothing

@@ -5,6 +5,8 @@ subset: null
 splits: null  # each split's name, or its files' pattern; null goes by the names
 streaming: false
 text_column: null
+pair_column: null  # a second text, as for entailment
+target_column: null  # the text to generate, for task=seq2seq
 image_column: null  # images also need an augment, such as augment=imagenet
 label_column: null
 classes: null
@@ -24,6 +26,8 @@ train: &split
   splits: ${dataset.splits}
   streaming: ${dataset.streaming}
   text_column: ${dataset.text_column}
+  pair_column: ${dataset.pair_column}
+  target_column: ${dataset.target_column}
   image_column: ${dataset.image_column}
   label_column: ${dataset.label_column}
   classes: ${dataset.classes}

@@ -1,7 +1,7 @@
 # A transformers model. Needs the `huggingface` extra.
 _target_: evenstep_lab.huggingface.transformers_model
 name: distilbert/distilgpt2
-head: causal_lm  # or classification, which needs num_classes
+head: causal_lm  # or any other AutoModelFor..., such as masked_lm; classification needs num_classes
 num_classes: null
 classes: ${data:classes}  # a trained head with these labels is put in their order
 pretrained: true

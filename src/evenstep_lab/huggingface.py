@@ -1,9 +1,10 @@
 """transformers' models, with LoRA through peft, and their tasks."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import partial
 from importlib.util import find_spec
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,16 +17,25 @@ from evenstep.errors import UserError, missing_extra, nearest
 from evenstep.sources import hub_commit, load_tokenizer
 from evenstep.training import Context, from_mean
 
-from evenstep_lab.language_probes import adds_losses, keeps_documents_apart
+from evenstep_lab.chunked_loss import chunk_size, summed_loss
+from evenstep_lab.language_probes import adds_losses, has_plain_head, keeps_documents_apart
 from evenstep_lab.models import order_head
+from evenstep_lab.stored_weights import put_weights_aside, stored_type
 from evenstep_lab.tasks import IGNORED, Classification
 
 _INPUTS = ("input_ids", "attention_mask", "position_ids")
+_PEFT_TASKS = {
+    "AutoModelForCausalLM": "CAUSAL_LM",
+    "AutoModelForSeq2SeqLM": "SEQ_2_SEQ_LM",
+    "AutoModelForSequenceClassification": "SEQ_CLS",
+    "AutoModelForTokenClassification": "TOKEN_CLS",
+    "AutoModelForQuestionAnswering": "QUESTION_ANS",
+}
 
 
 def transformers_model(
     name: str,
-    head: Literal["causal_lm", "classification"] = "causal_lm",
+    head: str = "causal_lm",
     num_classes: int | None = None,
     pretrained: bool = True,
     config: dict[str, Any] | None = None,
@@ -38,8 +48,9 @@ def transformers_model(
     Args:
         name: A Hub name, which may end in `@revision`, or a folder. Without `pretrained`, a kind
             such as `gpt2` will do.
-        head: What it predicts.
-        num_classes: The number of outputs, for `classification`.
+        head: One of transformers' `AutoModelFor...` classes, by its name or as in `masked_lm`.
+            `classification` is short for `sequence_classification`.
+        num_classes: The number of outputs, for a head that classifies.
         pretrained: Whether to load its weights.
         config: Changes to its config.
         lora: The arguments of peft's `LoraConfig`. Only the adapters and a new head are trained.
@@ -51,13 +62,11 @@ def transformers_model(
         raise missing_extra("model=huggingface", "huggingface")
     import transformers
 
-    changes, is_lm = dict(config or {}), head == "causal_lm"
-    dtype = changes.pop("dtype", "float32")
-    if not is_lm:
-        if num_classes is None:
-            raise UserError(
-                "model.head=classification needs 'model.num_classes=${data:num_classes}'"
-            )
+    kind, changes = _auto_class(head), dict(config or {})
+    dtype, classifies = changes.pop("dtype", "float32"), kind.__name__.endswith("Classification")
+    if classifies and num_classes is None:
+        raise UserError(f"model.head={head} needs 'model.num_classes=${{data:num_classes}}'")
+    if num_classes is not None and kind.__name__ != "AutoModelForCausalLM":
         changes["num_labels"] = num_classes
     is_kind = not pretrained and name in transformers.CONFIG_MAPPING
     repository, revision = (name, None) if is_kind else hub_commit(name)
@@ -69,41 +78,78 @@ def transformers_model(
     settings = make(**changes)
     if pretrained and tokenizer not in (None, name):
         _check_vocabulary(name, settings.get_text_config().vocab_size, str(tokenizer))
-    kind: Any = (
-        transformers.AutoModelForCausalLM
-        if is_lm
-        else transformers.AutoModelForSequenceClassification
-    )
-    drawn: list[str] = []  # the weights that the checkpoint lacks
-    if pretrained:
-        model, loading = kind.from_pretrained(
-            repository,
-            revision=revision,
-            config=settings,
-            dtype=dtype,
-            ignore_mismatched_sizes=not is_lm,
-            output_loading_info=True,
+
+    # Under `parallel.meta_init`, the weights stay in their files until a block needs them.
+    is_lazy = pretrained and torch.get_default_device().type == "meta"
+    with torch.device("cpu") if is_lazy else nullcontext():
+        drawn: list[str] = []  # the weights that the checkpoint lacks
+        if pretrained:
+            model, loading = kind.from_pretrained(
+                repository,
+                revision=revision,
+                config=settings,
+                dtype=(stored_type(repository, revision) if is_lazy else None) or dtype,
+                ignore_mismatched_sizes="num_labels" in changes,
+                output_loading_info=True,
+            )
+            drawn = sorted(loading["missing_keys"])
+        else:
+            model = kind.from_config(settings, dtype=dtype)
+        _set_special_tokens(model, tokenizer and load_tokenizer(tokenizer), pretrained, changes)
+        if kind.__name__ == "AutoModelForCausalLM":
+            _probe(model, changes.get("attn_implementation") or "")
+        elif classifies and classes and len(classes) == num_classes:
+            labels = [label for _, label in sorted(plain.id2label.items())]
+            order_head(model, labels if pretrained else None, classes)
+            model.config.id2label = dict(enumerate(classes))
+            model.config.label2id = {label: number for number, label in enumerate(classes)}
+        adapt = partial(_with_adapters, lora, _PEFT_TASKS.get(kind.__name__), drawn)
+        if not is_lazy:
+            return adapt(model)
+        model.config.dtype = dtype
+        return put_weights_aside(model, lambda: kind.from_config(settings, dtype=dtype), adapt)
+
+
+def _auto_class(head: str) -> Any:
+    import transformers
+
+    names = (name for name in dir(transformers) if name.startswith("AutoModelFor"))
+    known = {name.removeprefix("AutoModelFor").lower(): name for name in names}
+    known["classification"] = known["sequenceclassification"]
+    if (name := known.get(head.removeprefix("AutoModelFor").replace("_", "").lower())) is None:
+        raise UserError(
+            f"model.head={head} is none of transformers' AutoModelFor... classes.\n"
+            + nearest(head.replace("_", ""), known)
         )
-        drawn = sorted(loading["missing_keys"])
-    else:
-        model = kind.from_config(settings, dtype=dtype)
-    _set_special_tokens(model, tokenizer and load_tokenizer(tokenizer), pretrained, changes)
-    if is_lm:
-        model.keeps_documents_apart = keeps_documents_apart(model)
-        model.adds_losses = adds_losses(model)
-    elif classes and len(classes) == num_classes:
-        labels = [label for _, label in sorted(plain.id2label.items())]
-        order_head(model, labels if pretrained else None, classes)
-        model.config.id2label = dict(enumerate(classes))
-        model.config.label2id = {label: number for number, label in enumerate(classes)}
+    return getattr(transformers, name)
+
+
+def _probe(model: Any, attention: str) -> None:
+    """Notes on the model what `CausalLM` needs to know of it."""
+    model.takes_one_row = "flash" in attention
+    if model.takes_one_row:  # which cannot run on the CPU
+        model.set_attn_implementation("eager")
+    model.keeps_documents_apart = keeps_documents_apart(model)
+    model.adds_losses = adds_losses(model)
+    model.has_plain_head = has_plain_head(model)
+    if model.takes_one_row:
+        model.set_attn_implementation(attention)
+
+
+def _with_adapters(
+    lora: dict[str, Any] | None, task: str | None, drawn: list[str], model: Any
+) -> Any:
     if lora is None:
         return model
     import peft
 
-    # Adapters that are saved alone must carry every layer that their base model would draw anew.
-    layers = {key.rpartition(".")[0] for key in drawn if key.startswith(model.base_model_prefix)}
-    defaults: dict[str, Any] = {"task_type": "CAUSAL_LM" if is_lm else "SEQ_CLS"}
-    defaults |= {"modules_to_save": sorted(layers)} if layers and not is_lm else {}
+    defaults: dict[str, Any] = {"task_type": task}
+    if task != "CAUSAL_LM":
+        # Adapters that are saved alone must carry every layer that their base would draw anew.
+        # peft knows the heads of its own tasks.
+        prefix = model.base_model_prefix if task else ""
+        if layers := {key.rpartition(".")[0] for key in drawn if key.startswith(prefix)}:
+            defaults["modules_to_save"] = sorted(layers)
     return peft.get_peft_model(model, peft.LoraConfig(**defaults | lora))
 
 
@@ -145,14 +191,20 @@ class CausalLM:
         prompts: Texts to continue after each validation, logged as `samples`.
         tokenizer: For those: a Hub name, a folder, or `bytes`.
         new_tokens: How many tokens to add to each, greedily.
+        as_chat: Whether each is put to the model as a user's message, by the chat template.
     """
 
     def __init__(
-        self, prompts: list[str] | None = None, tokenizer: str | None = None, new_tokens: int = 40
+        self,
+        prompts: list[str] | None = None,
+        tokenizer: str | None = None,
+        new_tokens: int = 40,
+        as_chat: bool = False,
     ) -> None:
         if prompts and tokenizer is None:
             raise UserError("task.prompts needs task.tokenizer.")
         self.prompts, self.tokenizer, self.new_tokens = prompts or [], tokenizer, new_tokens
+        self.as_chat = as_chat
 
     def loss(self, model: Any, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
         """With whatever the model adds to it, such as its router's loss."""
@@ -169,9 +221,14 @@ class CausalLM:
         return model(**inputs, use_cache=False).logits
 
     def _summed(self, model: Any, batch: Any, uses_own_loss: bool) -> tuple[Any, Any]:
-        _check_length(model, batch["input_ids"].shape[1])
+        check_length(model, batch["input_ids"].shape[1])
         # Attention keeps to a document by `position_ids`. Convolutions and recurrences do not.
         is_safe = "position_ids" not in batch or getattr(model, "keeps_documents_apart", False)
+        if is_safe and "position_ids" in batch and getattr(model, "takes_one_row", False):
+            # FlashAttention finds the documents by `position_ids` only in a batch of one row.
+            batch = {
+                name: batch[name].reshape(1, -1) for name in (*_INPUTS, "labels") if name in batch
+            }
         sums = []
         for part in [batch] if is_safe else _unpacked(batch, isinstance(model, FSDPModule)):
             labels = part.get("labels", part["input_ids"])
@@ -183,6 +240,10 @@ class CausalLM:
             if uses_own_loss:
                 inputs = {name: part[name] for name in _INPUTS if name in part}
                 loss = from_mean(model(**inputs, labels=labels, use_cache=False).loss, weight)[0]
+            elif (head := plain_head(model, len(targets))) and type(self).logits is CausalLM.logits:
+                chosen = (targets != IGNORED).nonzero().flatten()
+                hidden = last_hidden_states(model, part).flatten(0, 1)
+                loss = summed_loss(hidden[chosen], head, targets[chosen])
             else:
                 logits = self.logits(model, part).flatten(0, 1).float()
                 loss = functional.cross_entropy(logits, targets, reduction="sum")
@@ -196,8 +257,15 @@ class CausalLM:
         if self.prompts and self.tokenizer:
             tokenizer, texts = load_tokenizer(self.tokenizer), []
             for prompt in self.prompts:
-                ids = torch.tensor(tokenizer([prompt])["input_ids"], device=context.device)
-                ends = dict.fromkeys(["eos_token_id", "pad_token_id"], tokenizer.eos_token_id)
+                ends = {"pad_token_id": tokenizer.eos_token_id}
+                if self.as_chat:  # the model knows the tokens that end its turns
+                    asked = [[{"role": "user", "content": prompt}]]
+                    encoded = tokenizer.apply_chat_template(
+                        asked, add_generation_prompt=True, return_dict=True
+                    )
+                else:
+                    encoded, ends["eos_token_id"] = tokenizer([prompt]), tokenizer.eos_token_id
+                ids = torch.tensor(encoded["input_ids"], device=context.device)
                 generate: Any = context.model.generate
                 longer = generate(
                     input_ids=ids,
@@ -208,6 +276,20 @@ class CausalLM:
                 )
                 texts.append(tokenizer.decode(longer[0].tolist(), skip_special_tokens=True))
             context.log_text("samples", "\n\n---\n\n".join(texts))
+
+
+def plain_head(model: Any, tokens: int) -> nn.Linear | None:
+    """The model's head, if the loss of so many tokens can and should go through it in chunks."""
+    if not getattr(model, "has_plain_head", False):
+        return None
+    head = model.get_output_embeddings()  # adapters or FSDP may have changed its class
+    return head if type(head) is nn.Linear and tokens > chunk_size(head) else None
+
+
+def last_hidden_states(model: nn.Module, batch: Any) -> torch.Tensor:
+    inputs = {name: batch[name] for name in _INPUTS if name in batch}
+    output = model(**inputs, use_cache=False, output_hidden_states=True, logits_to_keep=1)
+    return output.hidden_states[-1]
 
 
 def _unpacked(batch: Any, in_one_call: bool) -> Iterator[dict[str, torch.Tensor]]:
@@ -228,7 +310,7 @@ def _unpacked(batch: Any, in_one_call: bool) -> Iterator[dict[str, torch.Tensor]
         }
 
 
-def _check_length(model: Any, length: int) -> None:
+def check_length(model: Any, length: int) -> None:
     """Only a table of positions sets a hard limit."""
     longest = getattr(getattr(model, "config", None), "max_position_embeddings", None) or length
     if length > longest:
@@ -264,8 +346,9 @@ def _as_classifier(model: Any, batch: Any) -> tuple[Any, Any]:
     if "label" not in batch:
         raise UserError("task=sequence_classification needs dataset.label_column.")
     ids, mask = batch["input_ids"], batch["attention_mask"]
-    _check_length(model, ids.shape[1])
+    check_length(model, ids.shape[1])
     # A decoder finds a text's last token by its padding, so use the model's own.
     if (padding := model.config.pad_token_id) is not None:
         ids = ids.masked_fill(mask == 0, padding)
-    return lambda ids: model(input_ids=ids, attention_mask=mask).logits, (ids, batch["label"])
+    more = {name: batch[name] for name in ("attention_mask", "token_type_ids") if name in batch}
+    return lambda ids: model(input_ids=ids, **more).logits, (ids, batch["label"])

@@ -39,6 +39,26 @@ def adds_losses(model: Any) -> bool:
     return not any(torch.isclose(output.loss.float(), each, rounding, 0) for each in losses)
 
 
+def has_plain_head(model: Any) -> bool:
+    """Whether its logits are its head's output for its last hidden state: not scaled or capped."""
+    if type(head := model.get_output_embeddings()) is not torch.nn.Linear:
+        return False
+    (tokens,) = _tokens(model, 1)
+    calls = []
+
+    def magnify(_head: Any, inputs: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
+        calls.append((inputs[0], output * 1024))  # so that a cap shows, however high
+        return output * 1024
+
+    with head.register_forward_hook(magnify):
+        output = _call(model, input_ids=tokens, output_hidden_states=True, logits_to_keep=1)
+    if output is None or len(calls) != 1 or not output.hidden_states:
+        return False
+    hidden, logits = calls[0]
+    is_from_the_last = torch.equal(hidden, output.hidden_states[-1][:, -1:])
+    return is_from_the_last and torch.equal(logits.float(), output.logits.float())
+
+
 def _tokens(model: Any, count: int) -> tuple[torch.Tensor, ...]:
     size, generator = model.config.get_text_config().vocab_size, torch.Generator().manual_seed(0)
     drawn = torch.randint(size, (count, _LENGTH), generator=generator, device="cpu")
@@ -46,7 +66,7 @@ def _tokens(model: Any, count: int) -> tuple[torch.Tensor, ...]:
 
 
 @torch.no_grad()
-def _call(model: Any, **inputs: torch.Tensor) -> Any:
+def _call(model: Any, **inputs: Any) -> Any:
     """None if the model cannot run here, as on the meta device, or does not take these inputs."""
     if model.device.type == "meta":
         return None

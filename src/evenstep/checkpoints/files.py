@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import torch
 
+from evenstep.checkpoints import start_model
 from evenstep.checkpoints.shard_files import ShardFolder
 from evenstep.checkpoints.state import Checkpoint
 from evenstep.errors import UserError, nearest
@@ -31,6 +32,25 @@ def read_checkpoint(path: Path, verify: bool = True, only_weights: bool = False)
 
     With `only_weights`, a file that holds all the weights needs no shards.
     """
+    state = updated_checkpoint(_read_file(path, verify))
+    state = with_numpy(state, state.pop("numpy"))
+    if state.get("has_start_model"):
+        if (beside := path.parent / start_model.FILE).exists():
+            stored = _read_file(beside, verify)
+            for key in ("task", "task_left_out"):
+                state[key] |= stored[key]
+        elif verify:
+            raise DamagedCheckpoint(f"{path} needs {beside}, which is missing.")
+    if (shards := state["shards"]) is None:
+        return cast(Checkpoint, state)
+    folder = ShardFolder(path.parent / SHARDS / Path(shards["folder"]).name)
+    is_needed = not only_weights or any(at[0] in WEIGHTS for at, *_ in shards["tensors"])
+    if verify and is_needed and (damaged := folder.first_damaged(shards["files"])):
+        raise DamagedCheckpoint(f"{path} needs {damaged}, which is missing or damaged.")
+    return cast(Checkpoint, folder.attach(state))
+
+
+def _read_file(path: Path, verify: bool) -> dict[str, Any]:
     try:
         if verify:  # torch.load does not look at the checksums
             with zipfile.ZipFile(path) as archive:
@@ -44,15 +64,7 @@ def read_checkpoint(path: Path, verify: bool = True, only_weights: bool = False)
     except Exception as error:  # a flipped bit can surface as nearly anything
         raise DamagedCheckpoint(f"{path} is damaged.") from error
     require_format(path, state, FORMAT)
-    state = updated_checkpoint(state)
-    state = with_numpy(state, state.pop("numpy"))
-    if (shards := state["shards"]) is None:
-        return cast(Checkpoint, state)
-    folder = ShardFolder(path.parent / SHARDS / Path(shards["folder"]).name)
-    is_needed = not only_weights or any(at[0] in WEIGHTS for at, *_ in shards["tensors"])
-    if verify and is_needed and (damaged := folder.first_damaged(shards["files"])):
-        raise DamagedCheckpoint(f"{path} needs {damaged}, which is missing or damaged.")
-    return cast(Checkpoint, folder.attach(state))
+    return state
 
 
 def _unpickling_message(path: Path) -> str:
@@ -112,6 +124,9 @@ class Checkpoints:
             for path in self._earlier()[self.keep - 1 :]:
                 path.unlink()
 
+    def save_start_model(self, state: dict[str, Any]) -> None:
+        self._write(self.folder / start_model.FILE, state)
+
     def preserve_last(self, name: str) -> None:
         """Gives `last.pt` a second name, under which it outlives the next save."""
         link(self.last, self.folder / name)
@@ -120,7 +135,8 @@ class Checkpoints:
         """Each after those that it refers to. The earlier checkpoints stay on this disk."""
         paths = [*self.folder.glob("finished-*.pt"), *filter(Path.exists, (self.best, self.last))]
         folders = dict.fromkeys(filter(None, map(self._shards_of, paths)))
-        return [*(each for folder in folders for each in sorted(folder.glob("*"))), *paths]
+        shards = (path for folder in folders for path in sorted(folder.glob("*")))
+        return [*self.folder.glob(start_model.FILE), *shards, *paths]
 
     def remove_unused_shards(self) -> None:
         """Call it only while no save is under way."""

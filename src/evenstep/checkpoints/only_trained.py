@@ -10,6 +10,7 @@ from evenstep.checkpoints.weights_hash import tensor_hash
 from evenstep.distributed.ranks import Ranks
 from evenstep.dtensors import is_dtensor, local, whole
 from evenstep.errors import SharedError
+from evenstep.modules.first_weights import first_value
 
 # By module: the checkpoint's key for the hashes of what is left out, and those of its weights.
 LEFT_OUT = {"model": "left_out", "task": "task_left_out"}
@@ -65,6 +66,8 @@ def completed(saved: Mapping[str, Any], modules: Mapping[str, nn.Module]) -> dic
             continue
         own, parts = module.state_dict(), _copies(state, owner)
         for name, digest in left_out.items():
+            if name in own:
+                own[name] = first_value(module, name, own[name])
             if name not in own or own[name].is_meta or tensor_hash(whole(own[name])) != digest:
                 raise SharedError(
                     f"the checkpoint holds only trained weights, and the {owner}'s frozen {name} "

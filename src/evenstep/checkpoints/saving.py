@@ -20,6 +20,11 @@ from torch import nn
 from evenstep.checkpoints.files import SHARDS, WEIGHTS, Checkpoints
 from evenstep.checkpoints.only_trained import hashes_of_frozen, without_unchanged
 from evenstep.checkpoints.shard_files import ShardFolder, in_memory, memory_of
+from evenstep.checkpoints.start_model import (
+    gather_start_model,
+    has_start_model,
+    without_start_model,
+)
 from evenstep.checkpoints.weights_hash import weights_hash
 from evenstep.containers import map_tensors
 from evenstep.distributed.strategy import Strategy
@@ -78,6 +83,8 @@ class Saver:
         self.tracker, self.mirror = tracker, mirror
         self.ranks, self.is_sharded = strategy.ranks, strategy.is_sharded
         self._frozen = hashes_of_frozen(modules) if config.only_trained else {}
+        self._has_start_model = has_start_model(modules.get("task"))
+        self._owes_start_model = not tracker.has_checkpoint
         self.writers = strategy.writers()
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
@@ -118,17 +125,28 @@ class Saver:
         if not (self.is_sharded or self.is_writer):
             return
         found, name = dict[str, Any](state()), ""
+        start_model = self._take_start_model(found)
         if self.is_sharded:
             name = self.ranks.broadcast(f"step-{found['step']}-{uuid.uuid4().hex[:8]}")
             found = map_tensors(found, _sharded_by_rows_or_whole)
         if self.is_writer:
             summary = copy.deepcopy(self.tracker.summary("running", found["step"], best))
-            held = [on_host(found, always_copy=self.config.background)]
+            held = [on_host(found, always_copy=self.config.background), start_model]
             arguments = held, summary, name, as_best, as_last
             self._thread = threading.Thread(
                 None, self._save, "evenstep-save", arguments, daemon=True
             )
             self._thread.start()
+
+    def _take_start_model(self, state: dict[str, Any]) -> dict[str, Any] | None:
+        """Takes it out of the state, and returns it if it has not been written yet."""
+        if not self._has_start_model:
+            return None
+        task, is_owed = state["task"], self._owes_start_model
+        state |= {"task": without_start_model(task), "has_start_model": True}
+        if self.ranks.broadcast(is_owed) if self.is_sharded else is_owed:
+            return gather_start_model(task, self._frozen.get("task", {}), self.ranks.is_rank_zero)
+        return None
 
     def join(self) -> None:
         if self._thread is not None:
@@ -152,6 +170,8 @@ class Saver:
                 torch.cuda.set_device(self.ranks.device)
             with self.writers.share_errors():
                 self.tracker.flush(summary)
+            if (start_model := held.pop()) is not None and self.ranks.is_rank_zero:
+                self.checkpoints.save_start_model(start_model)
             state = without_unchanged(held.pop(), self._frozen, self.writers)
             if self.is_sharded:
                 folder = ShardFolder(self.checkpoints.folder / SHARDS / name)
@@ -177,6 +197,7 @@ class Saver:
         )
         self.checkpoints.save(state, as_best, as_last)
         self.checkpoints.remove_unused_shards()
+        self._owes_start_model = False
         self.tracker.note_saved(summary, state["weights_hash"], as_last)
         if self.mirror is not None:
             self.mirror.request(self.checkpoints.files_to_mirror())

@@ -53,4 +53,5 @@ class Checkpoint(OptimizerState, PhaseState, total=False):
     weights_hash: str | None
     left_out: dict[str, str]  # under `checkpoint.only_trained`: each such weight's hash
     task_left_out: dict[str, str]
+    has_start_model: bool  # whether the task's start model is in a file of its own
     shards: dict[str, Any] | None  # under FSDP: where the other tensors are

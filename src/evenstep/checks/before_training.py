@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from evenstep.checks.collectives import check_collectives
+from evenstep.checks.flops import flops_per_record
 from evenstep.checks.packing import check_packing
 from evenstep.checks.records import check_repeatable
 from evenstep.checks.samples import Sample, read_sample, spread_over
@@ -21,6 +22,7 @@ _TRAINING_RECORDS, _VALIDATION_RECORDS = 12, 16
 class Findings:
     notes: list[str] = field(default_factory=list)  # for the plan
     sums: SumsCheck | None = None  # to try again after a validation
+    flops_per_record: float | None = None
 
 
 def check_before_training(experiment: Experiment, tries_the_model: bool = True) -> Findings:
@@ -35,13 +37,13 @@ def check_before_training(experiment: Experiment, tries_the_model: bool = True) 
             notes = pipeline.feed.augment.describe_batch(train.batch(slots))
         val = _validation_sample(experiment, train)
         if not tries_the_model:
-            return Findings(notes)
+            return Findings(notes, None, flops_per_record(experiment, train))
         check_collectives(experiment, train)
         sums = SumsCheck(experiment, train, val)
         sums.run()
         check_batch_loss_sums(experiment, train)
         check_packing(experiment, (val or train).feed)
-    return Findings(notes, sums)
+        return Findings(notes, sums, flops_per_record(experiment, train))
 
 
 def _validation_sample(experiment: Experiment, train: Sample) -> Sample | None:

@@ -22,7 +22,7 @@ OFFERED = {
     ),
     "loader": ("feed", "local_ranks"),
     "model": (),
-    "task": (),
+    "task": ("start_model",),
 }
 _ANY_SIZE = 10**6  # stands for the dataset's length until it is known
 

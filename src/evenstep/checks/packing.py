@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from evenstep.attributes import find_inside
-from evenstep.checks.samples import Sample
+from evenstep.checks.samples import Sample, first_items
 from evenstep.config.experiment import Experiment
 from evenstep.config.trial import Trial
 from evenstep.interfaces import class_name
@@ -13,21 +13,26 @@ from evenstep.loaders import Feed
 from evenstep.refusals import accepted, refuse
 from evenstep.sources.text.huggingface import IGNORED
 from evenstep.sources.text.token_rows import PackedRows
+from evenstep.sources.text.token_stream import TokenStream
 
 # Short ones, since a leak shows most in the first tokens of a document.
 _DOCUMENTS, _TOKENS = 4, 8
 
 
 def check_packing(experiment: Experiment, feed: Feed) -> None:
-    found = find_inside([experiment.splits.train], lambda each: isinstance(each, PackedRows))
+    found = find_inside([experiment.splits.train], _is_packed)
     if not found or "packing" in accepted():
         return
     rows = next(iter(found.values()))
     length = min(_TOKENS, rows.context // 2)
-    count = min(_DOCUMENTS, rows.context // length, len(rows.tokens) // length)
+    if isinstance(rows, TokenStream):
+        tokens = first_items(experiment.factory, "train", rows, 1)[0]["input_ids"]
+    else:
+        tokens = rows.tokens
+    count = min(_DOCUMENTS, rows.context // length, len(tokens) // length)
     if length < 2 or count < 2:
         return
-    documents = torch.tensor(rows.tokens[0 : count * length].tolist()).split(length)
+    documents = torch.tensor(tokens[0 : count * length].tolist()).split(length)
     items = [_row(documents), *(_row([each]) for each in documents)]
     sample = Sample(feed, list(range(len(items))), items)
     with Trial.of(experiment) as trial:
@@ -48,6 +53,12 @@ def check_packing(experiment: Experiment, feed: Feed) -> None:
             "it, lets them affect each other.\nKeep them apart by the batch's position_ids, and "
             "take the loss over its labels, as task=causal_lm does. Or set dataset.packing=stream.",
         )
+
+
+def _is_packed(dataset: Any) -> bool:
+    return (
+        dataset.is_packed if isinstance(dataset, TokenStream) else isinstance(dataset, PackedRows)
+    )
 
 
 def _row(documents: Any) -> dict[str, torch.Tensor]:

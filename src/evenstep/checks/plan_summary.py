@@ -34,6 +34,7 @@ def summarize(experiment: Experiment, findings: Findings) -> dict[str, Any]:
     parallel, parallel_notes = describe_parallel(
         experiment.modes.roots, experiment.blocks, experiment.factory
     )
+    flops = findings.flops_per_record
     of_the_length = _of_the_length(experiment)
     # Nobody expects a few steps, or less than one pass, to reach everything.
     is_trial = plan.total_steps <= _FEW_STEPS or plan.end_position < (size or 0)
@@ -64,6 +65,9 @@ def summarize(experiment: Experiment, findings: Findings) -> dict[str, Any]:
         "model": type(experiment.model).__name__,
         "parameters": sum(parameter.numel() for parameter in experiment.model.parameters()),
         "trainable": sum(p.numel() for p in experiment.model.parameters() if p.requires_grad),
+        "flops_per_record": flops,
+        "flops_per_step": flops and flops * ruler.batch_size,
+        "total_flops": flops and flops * ruler.records_after(plan.total_steps),
         "inputs": describe_inputs(splits.train),
         "extra_val": {name: length_of(each) for name, each in splits.extra.items()},
         "optimizers": _optimizers(experiment),

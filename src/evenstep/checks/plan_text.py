@@ -56,6 +56,8 @@ def plan_text(plan: dict[str, Any], peak_lr: float) -> str:
         ),
         "batch": f"{plan['batch_size']:,} records: {' or '.join(shares)} per rank, "
         f"on {plan['world_size']} {plan['device']} rank(s)",
+        "compute": plan["total_flops"]
+        and f"about {plan['flops_per_step']:.2e} FLOPs a step, {plan['total_flops']:.2e} in all",
         "parallel": plan["parallel"],
         "ramp": ", ".join(f"{size:,} from step {step:,}" for step, size in plan["batch_ramp"]),
         "lr": f"peaks at {peak}{warmup}{decay}" + (f"; {_some(scales)}" if scales else ""),

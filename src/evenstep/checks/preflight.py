@@ -1,6 +1,8 @@
 """Checks that need the data or the model, made before the first step."""
 
+from contextlib import suppress
 from itertools import zip_longest
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -19,7 +21,10 @@ from evenstep.modules.first_weights import is_on_meta
 from evenstep.modules.roots import sparse_embeddings
 from evenstep.refusals import refuse
 from evenstep.serialization import without_numpy
+from evenstep.sources.advice import listed
+from evenstep.sources.kinds import unwrapped
 from evenstep.sources.splits import checked_against
+from evenstep.sources.text.token_files import TokenFiles
 from evenstep.training import Callback
 from evenstep.training.gpu import BATCH_NORMS
 from evenstep.training.held_metrics import metrics_in
@@ -35,6 +40,7 @@ def preflight(experiment: Experiment) -> None:
     _check_optimizers(experiment)
     _check_scoring(experiment)
     _check_modules(experiment)
+    _check_vocabulary(experiment)
     _check_task_weights(experiment)
     _check_mixing(experiment)
     _check_skip_steps(experiment)
@@ -103,6 +109,20 @@ def _check_modules(experiment: Experiment) -> None:
                 f"the {name} has an embedding with sparse=True, and NCCL cannot all-reduce sparse "
                 "gradients.\nSet sparse=False, or launch.nproc=1."
             )
+
+
+def _check_vocabulary(experiment: Experiment) -> None:
+    splits, model = experiment.splits, experiment.model
+    with suppress(AttributeError, NotImplementedError):  # only transformers' models say theirs
+        size = cast(Any, model).get_input_embeddings().num_embeddings
+        for dataset in (splits.train, *splits.validated.values()):
+            files = getattr(unwrapped(dataset)[0], "cache", None)
+            if isinstance(files, TokenFiles) and files.largest >= size:
+                raise UserError(
+                    f"{listed(files.paths)} has tokens up to {files.largest:,}, and the model's "
+                    f"vocabulary has {size:,}.\nSet '++model.config.vocab_size="
+                    "${data:vocabulary_size}', or use the model that they were made for."
+                )
 
 
 def _check_task_weights(experiment: Experiment) -> None:

@@ -10,6 +10,7 @@ from evenstep.errors import UserError
 from evenstep.loaders.feed import RecordError
 from evenstep.refusals import refuse
 from evenstep.rng import preserved_generators
+from evenstep.sources.buckets import without_buckets
 from evenstep.sources.contents import Contents, can_look_into, contents_of_splits
 from evenstep.sources.digest import digest
 from evenstep.sources.kinds import is_iterable, unwrapped
@@ -41,7 +42,7 @@ def check_repeatable(split: str, sample: Sample) -> None:
 def data_of(factory: Factory) -> Contents:
     """What the splits hold. Of a dataset that evenstep cannot look into, it reads a few records."""
     splits = factory.splits
-    own = {"training": ("train", splits.train)}
+    own = {"training": ("train", without_buckets(splits.train))}
     if splits.val is not None and splits.carved is None:
         own["validation"] = "val", splits.val
     own |= {f"extra_val.{name}": (f"extra_val.{name}", each) for name, each in splits.extra.items()}

@@ -85,7 +85,9 @@ def describe_parallel(roots: Roots, blocks: Blocks, factory: Factory) -> tuple[s
                 "whole on every rank during a step. parallel.blocks names the blocks' "
                 f"classes{such_as}."
             )
-    if config.meta_init:
+    if hasattr(roots[""], "stored_weights"):
+        notes.append("The pretrained weights are read from their files a block at a time.")
+    elif config.meta_init:
         own = " and then init_weights()" if hasattr(roots[""], "init_weights") else ""
         notes.append(
             f"The first weights come from reset_parameters(){own}, and not from __init__. They "

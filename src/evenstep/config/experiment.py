@@ -22,12 +22,15 @@ from evenstep.interfaces import original
 from evenstep.modules.blocks import Blocks, find_blocks
 from evenstep.modules.modes import Modes
 from evenstep.modules.roots import Roots, by_checkpoint_key, roots_of, sparse_embeddings
+from evenstep.sources.buckets import without_buckets
 from evenstep.sources.contents import Contents
 from evenstep.sources.kinds import length_of
 from evenstep.sources.labels import classes_of
 from evenstep.sources.splits import Splits
 from evenstep.tracking.console import Console
 from evenstep.tracking.mirror import Mirror
+from evenstep.tracking.peaks import peak_flops
+from evenstep.tracking.throughput import Throughput
 from evenstep.tracking.tracker import Tracker
 from evenstep.training import Task
 from evenstep.training.batches import Batches
@@ -137,6 +140,7 @@ def build_trainer(
     console: Console | None = None,
     watchdog: Watchdog | None = None,
     contents: Contents | None = None,
+    flops_per_record: float | None = None,
     last_step: int | None = None,
     has_checkpoint: bool = False,
     mirror: Mirror | None = None,
@@ -167,10 +171,11 @@ def build_trainer(
         optimizations[name] = Optimization(name, optimizer, grouping, spec.lr)
 
     folder, augment = Path(factory.job.folder), pipeline.feed.augment
-    tracker = Tracker(plan, console or Console(), has_checkpoint)
+    throughput = Throughput(plan.ruler, flops_per_record, peak_flops(ranks))
+    tracker = Tracker(plan, console or Console(), throughput, has_checkpoint)
     checkpoints = Checkpoints(folder, settings.checkpoint.keep, last_step)
     modules = by_checkpoint_key(roots)
-    shown = next(iter(splits.validated.values()), splits.train)
+    shown = next(iter(splits.validated.values()), without_buckets(splits.train))
     return Trainer(
         config=settings,
         plan=plan,

@@ -11,6 +11,7 @@ from torch import nn
 
 from evenstep.augment import Augment
 from evenstep.augment.pretrained import preprocessing_of
+from evenstep.checkpoints.start_model import as_start_model, has_start_model
 from evenstep.clock import Plan
 from evenstep.clock.lr import Curve
 from evenstep.config.instantiate import Offers, config_errors, instantiate, target_of
@@ -33,6 +34,7 @@ from evenstep.refusals import refuse
 from evenstep.rng import Keys, seed_globals
 from evenstep.samplers.slicing import Slicing
 from evenstep.samplers.stream import ENDLESS, one_pass
+from evenstep.sources.buckets import Buckets
 from evenstep.sources.facts import find_fact
 from evenstep.sources.kinds import checked, is_iterable, length_of
 from evenstep.sources.labels import classes_of, targets_of
@@ -90,6 +92,8 @@ class Factory:
     @property
     def val_batch_size(self) -> int:
         """On one rank."""
+        if self.settings.dataset.token_budget is not None:  # validation has items, not buckets
+            return self.settings.val_batch_size or self.facts.get("items_in_budget", 1)
         share = -(-self.settings.batch_size // self.world_size)
         return self.settings.val_batch_size or self.settings.micro_batch_size or share
 
@@ -124,6 +128,10 @@ class Factory:
         if self.trained_on is None:
             self.trained_on = read_trained_on(self.job, is_saved=bool(self.job.folder))
         splits = choose_splits(self.dataset, config, extra, self.trained_on)
+        if config.token_budget is not None:
+            splits.train = Buckets(splits.train, config.token_budget)
+            splits.notes += splits.train.plan_notes
+            self.facts["items_in_budget"] = config.token_budget // splits.train.longest
         if tokens := tokens_per_record(splits.train):  # kept, so that `eval` needs no training set
             self.facts["tokens_per_record"] = tokens
         return splits
@@ -210,7 +218,19 @@ class Factory:
         return with_channels_last(model) if self.settings.channels_last else model
 
     def task(self) -> Task:
-        return checked_task(self._instantiate_seeded("task"))
+        offered: list[nn.Module] = []
+
+        def start_model() -> nn.Module:
+            offered.append(as_start_model(self.model()))
+            return offered[0]
+
+        task = self._instantiate_seeded("task", start_model=start_model)
+        if offered and not has_start_model(task):
+            raise UserError(
+                f"{type(task).__name__} takes a start_model, which could not be placed or saved.\n"
+                "Make the task a subclass of nn.Module, and keep it as self.start_model."
+            )
+        return checked_task(task)
 
     def callbacks(self, plan: Plan) -> dict[str, Any]:
         nodes = self._node("callbacks")
@@ -341,10 +361,10 @@ class Factory:
     def _instantiate(self, group: str, **offers: Callable[[], Any]) -> Any:
         return instantiate(self._node(group), group, offers)
 
-    def _instantiate_seeded(self, group: str) -> Any:
+    def _instantiate_seeded(self, group: str, **offers: Callable[[], Any]) -> Any:
         node = self._node(group)  # before seeding, since finding a fact may draw
         seed_globals(self.settings.seed, group, 0, self.ranks.device)
-        return instantiate(node, group)
+        return instantiate(node, group, offers)
 
 
 def _callable_of(node: Config, key: str, offers: Offers | None = None) -> Any:

@@ -35,6 +35,7 @@ _READER_KEYS = (
     *("path_column", "label_column", "weight_column", "split_column"),
     *("label_type", "label_separator", "image_member", "label_member", "label_field"),
     *("cache_gb", "group_column", "delimiter", "quoting"),
+    *("messages_column", "pair_column", "target_column", "dtype"),
 )
 # An older run may need these to confirm its reading. The check of the data refuses another.
 _CONFIRM_A_READING = (
@@ -59,6 +60,7 @@ KEYS = [
     Key("train_step", None),
     Key("skip_steps", []),
     Key("model.classes", None),
+    Key("task.as_chat", False),
     Key("optimizer.fused", resume="free"),
     Key("optimizers", {}),
     Key("param_groups.layer_decay", None),
@@ -75,6 +77,8 @@ KEYS = [
     Key("dataset.download", resume="free", sweep="ignored"),
     Key("dataset.cache_gb", resume="free", sweep="unhashed"),
     Key("dataset.lanes", None),
+    Key("dataset.token_budget", None),
+    Key("dataset.*streaming", False),
     Key("dataset.extra_val", {}, "noted"),
     Key("dataset.default_val_fraction", None),
     Key("dataset.split_by", "name"),

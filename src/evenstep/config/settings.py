@@ -33,6 +33,7 @@ class DatasetConfig(Holdout):
     test: Node | None = None
     extra_val: dict[str, Node | None] = field(default_factory=dict)
     lanes: int | None = None
+    token_budget: int | None = None
     collate: Node | None = None
     mean: list[float] | None = None
     std: list[float] | None = None
@@ -126,6 +127,13 @@ class Settings(StepConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.dataset.token_budget is not None:
+            if self.micro_batch_size not in (None, 1):
+                raise UserError(
+                    "under dataset.token_budget, a micro-batch is one bucket.\n"
+                    "Set micro_batch_size=null. batch_size is the number of buckets in a step."
+                )
+            object.__setattr__(self, "micro_batch_size", 1)
         if self.exact and self.micro_batch_size is None and self.batch_size > 0:
             object.__setattr__(self, "micro_batch_size", exact_micro_batch_size(self.batch_size))
 

@@ -18,6 +18,7 @@ from evenstep.loaders.upload import upload
 from evenstep.rng import Ints, seed_globals
 from evenstep.samplers.stream import MicroBatch
 from evenstep.sources.arrays import ArrayDataset
+from evenstep.sources.buckets import Bucket
 from evenstep.sources.generators import generators_in, seed_generators
 from evenstep.sources.image_files import ImageFiles
 from evenstep.sources.kinds import is_iterable, unwrapped
@@ -134,12 +135,13 @@ class Feed:
             seed_generators(self._generators, self.seed, purpose, position)
             try:
                 item = get(record)
+                own = item if type(item) is Bucket else [item]
                 if type(augment) is not Augment:
                     place = self.place(range(position, position + 1), micro_batch.batch_start)
-                    item = augment.record(item, place)
+                    own = [augment.record(each, place) for each in own]
             except Exception as error:
                 raise self.record_error(record, error) from error
-            items.append(item)
+            items += own
         return self._collated(items)
 
     @cached_property

@@ -1,6 +1,7 @@
 """`parallel.meta_init`: a model is built without weights, and gets them one block at a time.
 
-Each block is initialized whole and from a seed of its own, so the ranks make no difference.
+Each block is initialized whole and from a seed of its own, so the ranks make no difference. A
+pretrained model has a method `stored_weights(name)` instead, which reads a tensor from its files.
 """
 
 import math
@@ -17,7 +18,7 @@ from evenstep.names import is_under
 from evenstep.rng import seed_globals
 
 _PRETRAINED = (
-    "parallel.meta_init=true draws new weights, so it cannot load pretrained ones.\n"
+    "parallel.meta_init=true cannot load pretrained weights into a model without stored_weights.\n"
     "Turn it off: each rank then builds the model in host memory, and shards it from there."
 )
 _FIX = "Give the model a method init_weights() that sets it, or turn parallel.meta_init off."
@@ -39,6 +40,13 @@ def build_on_meta(build: Callable[[], Any]) -> Any:
 
 def is_on_meta(model: nn.Module) -> bool:
     return any(each.is_meta for each in model.parameters())
+
+
+def first_value(model: Any, name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor or, if it is on the meta device, any stored weights for it."""
+    if tensor.is_meta and hasattr(model, "stored_weights"):
+        return model.stored_weights(name).to(tensor.dtype, copy=True)
+    return tensor
 
 
 class FirstWeights:
@@ -74,6 +82,8 @@ class FirstWeights:
             return is_under(name, (block,)) if block else not is_under(name, self.blocks)
 
         own = {n: t for n, t in _tensors(self._pristine).items() if is_own(n) and t.is_meta}
+        if hasattr(self.model, "stored_weights"):
+            return {name: first_value(self.model, name, tensor) for name, tensor in own.items()}
         copy: Any = deep_copy(self._pristine, "", {each: _unset(each) for each in own.values()})
         seed_globals(self.seed, f"model {block}", 0)
         with torch.no_grad():

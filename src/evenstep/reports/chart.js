@@ -1,6 +1,6 @@
-// One metric's chart. A run's point is [records, step, epoch, seconds, value, rows averaged].
-const AXES = ["records", "steps", "epochs", "seconds"];
-const [STEP, VALUE, ROWS] = [1, 4, 5];
+// One metric's chart. A run's point is [...axes, value, rows averaged].
+const AXES = ["records", "steps", "epochs", "seconds", "tokens", "FLOPs"];
+const [STEP, VALUE, ROWS] = [1, AXES.length, AXES.length + 1];
 const BOX = { width: 400, height: 250, left: 62, right: 384, top: 10, bottom: 210 };
 const least = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);
 const most = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
@@ -83,7 +83,7 @@ function roundNumbers(low, high) {
 
 function tickText(value) {
   const size = Math.abs(value);
-  if (value && (size < 0.001 || size >= 1e15)) return Number(value.toPrecision(4)).toExponential();
+  if (value && (size < 0.001 || size >= 1e12)) return Number(value.toPrecision(4)).toExponential();
   return value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 5 });
 }
 
@@ -134,7 +134,7 @@ function drawing(metric, axis, lines, x, y) {
 function addMarks(svg, metric, axis, runs, x) {
   const texts = [];
   for (const run of runs) {
-    const follow = follower([[0, 0, 0, 0, 0, 1], ...run.points]);
+    const follow = follower([[...AXES.map(() => 0), 0, 1], ...run.points]);
     for (const [, step, text] of run.marks.filter((mark) => mark[0] === metric)) {
       const at = x.at((follow(step) ?? run.points.at(-1))[axis]);
       const d = `M${at},${BOX.bottom}V${BOX.top}m0,0l-3,-6h6z`;

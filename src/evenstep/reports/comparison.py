@@ -72,8 +72,9 @@ class Comparison:
             row: list[Any] = [*self.cells[each], each.status, each.step, *[own][:is_mixed]]
             row += [self._best(each, own), each.last(own)]
             row += [each.median("perf/records_per_s"), each.median("perf/data_wait")]
-            rows.append([*row, self.path_of(each)])
-        return [*self.keys, "status", "step", *scores, "records/s", "data wait", "folder"], rows
+            rows.append([*row, each.parameters, each.summary.get("flops"), self.path_of(each)])
+        others = ["records/s", "data wait", "parameters", "flops", "folder"]
+        return [*self.keys, "status", "step", *scores, *others], rows
 
     def summary(self, metric: str | None = None) -> Table:
         """The mean and the sample standard deviation over each setting's finished runs."""
@@ -86,7 +87,9 @@ class Comparison:
             scores = [*best, *_mean_and_spread([each.last(own) for each in done])]
             scores += _mean_and_spread([each.last(tested) for each in done])
             counts = len(done), len(group) - len(done)
-            rows.append([*self._setting_cells(group[0]), *counts, own, *scores, ""])
+            rows.append(
+                [*self._setting_cells(group[0]), *counts, own, *scores, group[0].parameters, ""]
+            )
             if own == (metric or self.metric) and best[0] is not None and not math.isnan(best[0]):
                 bests[number] = best[0] if self.mode(own) == "max" else -best[0]
         if len(bests) > 1 and self.mode(metric or self.metric) is not None:
@@ -94,7 +97,15 @@ class Comparison:
         scored = (
             f"{kind}: {what}" for kind in ("best", "last", "test") for what in ("mean", "std")
         )
-        return [*self.setting_keys, "runs", "unfinished", "metric", *scored, "mark"], rows
+        return [
+            *self.setting_keys,
+            "runs",
+            "unfinished",
+            "metric",
+            *scored,
+            "parameters",
+            "mark",
+        ], rows
 
     def notes(self) -> list[str]:
         if not self.differing_files:

@@ -7,7 +7,7 @@ from typing import Any
 
 from evenstep.tracking.metrics_file import each_row
 
-AXES = ("records", "step", "epoch", "perf/seconds")
+AXES = ("records", "step", "epoch", "perf/seconds", "tokens", "flops")
 _MOST_POINTS = 1000
 
 
@@ -38,7 +38,7 @@ class Curve:
         return statistics.median(s / n for _, s, n in self.points) if self.points else None
 
     def drawn(self) -> list[list[Any]]:
-        """Points of [records, step, epoch, seconds, mean, rows]."""
+        """Points of the axes, the mean, and the number of rows."""
         means = ((axes, float(f"{total / rows:.9g}"), rows) for axes, total, rows in self.points)
         return [[*axes, mean, rows] for axes, mean, rows in means if math.isfinite(mean)]
 
@@ -54,4 +54,4 @@ def read_curves(path: Path) -> tuple[dict[str, Curve], int | None]:
             if name not in curves:
                 curves[name] = Curve()
             curves[name].add(axes, value)
-    return {n: c for n, c in curves.items() if n != "tokens" and not n.endswith("/records")}, step
+    return {n: c for n, c in curves.items() if not n.endswith("/records")}, step

@@ -9,7 +9,7 @@ import numpy as np
 
 from evenstep.reports.columns import Values
 from evenstep.reports.comparison import Comparison
-from evenstep.reports.curves import Curve
+from evenstep.reports.curves import AXES, Curve
 from evenstep.reports.page import PAGE, page_data, page_text
 from evenstep.reports.report import refuse_to_replace
 from evenstep.reports.results import Result
@@ -50,5 +50,8 @@ def _with_steps_near(result: Result, step: int | None) -> Result:
         first = max(step - _NEAR, losses.first_step)
         curve = curves[f"{name}, each step"] = Curve()
         for at, loss in enumerate(losses.between(name, first, step + _NEAR).tolist(), first):
-            curve.add([None, at, None, None], loss if np.isfinite(loss) else None)
+            curve.add(
+                [at if axis == "step" else None for axis in AXES],
+                loss if np.isfinite(loss) else None,
+            )
     return replace(result, curves=curves | result.curves, spikes=[])

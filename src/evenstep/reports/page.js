@@ -65,7 +65,8 @@ function draw() {
   if (!data.details) drawSummary(view);
   const each = (runsOrder) => change({ runsOrder });
   runs.replaceChildren(table(view.runs, { order: state.runsOrder, onsort: each, decorate: data.details ? null : link }));
-  const axes = AXES.map((name, axis) => button(name === "seconds" ? "wall time" : name, { axis }, axis === state.axis));
+  const isKnown = (axis) => axis < AXES.indexOf("tokens") || data.runs.some((run) => Object.values(run.curves).some((points) => points[0]?.[axis] != null));
+  const axes = AXES.map((name, axis) => button(name === "seconds" ? "wall time" : name, { axis }, axis === state.axis)).filter((_, axis) => isKnown(axis));
   const band = data.runs.length > data.settings.length ? "A line is the mean over seeds, and its band one std each way." : "";
   const log = button("log scale", { isLog: !state.isLog }, state.isLog);
   controls.replaceChildren("Against", ...axes, log, make("span", { class: "note" }, band));

@@ -22,18 +22,20 @@ class Result:
     curves: dict[str, Curve] = field(default_factory=dict)
     step: int | None = None
     spikes: list[Spike] = field(default_factory=list)
+    parameters: int | None = None
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Result":
         """A run that cannot be read is listed as such, and hides no other."""
         try:
             sweep, summary = folder.read("run").get("sweep"), folder.read("summary")
+            parameters = folder.read("plan").get("parameters")
             spikes = find_spikes(Losses.read(folder.losses))
         except UserError as error:
             return cls(folder, "unreadable", {"error": str(error)})
         status = summary.get("status", "running")
         status = "killed" if status == "running" and not folder.is_in_use() else status
-        return cls(folder, status, summary, sweep, *read_curves(folder.metrics), spikes)
+        return cls(folder, status, summary, sweep, *read_curves(folder.metrics), spikes, parameters)
 
     @property
     def objective(self) -> tuple[str, str] | None:

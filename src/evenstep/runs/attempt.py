@@ -78,6 +78,7 @@ def run_attempt(job: Job, ranks: Ranks, on_hang: Callable[[Exception], None]) ->
             console=console,
             watchdog=watchdog,
             contents=data,
+            flops_per_record=findings.flops_per_record,
             last_step=resume.last_step,
             has_checkpoint=resume.has_checkpoint,
             mirror=mirror,
@@ -170,6 +171,8 @@ def _plan_and_check(
     with ranks.share_errors():
         if ranks.is_rank_zero and resume.checkpoint is not None:
             resume.notes += check_checkpoint(experiment, folder, resume, data)
+            # As it was first estimated, so that the rows are those of an unbroken run.
+            findings = Findings(flops_per_record=folder.read("plan").get("flops_per_record"))
             plan = summarize(experiment, findings)
         elif ranks.is_rank_zero:
             findings = check_before_training(experiment)

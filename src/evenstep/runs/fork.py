@@ -10,6 +10,7 @@ import torch
 from evenstep.checkpoints.files import read_checkpoint
 from evenstep.checkpoints.only_trained import completed
 from evenstep.checkpoints.shard_files import Stored
+from evenstep.checkpoints.start_model import PREFIX, has_start_model, without_start_model
 from evenstep.checks.leaks import check_unseen
 from evenstep.clock import Plateau
 from evenstep.config import identity
@@ -51,6 +52,10 @@ def inherit(
     if (task := experiment.modes.roots.get("task")) is not None:
         with suppress(SharedError):  # another task's frozen weights are its own
             theirs = completed(theirs, {"task": task})
+    # Only a fork that goes on with its parent keeps the parent's start model.
+    if has_start_model(task) and not (take == "all" and theirs.get("has_start_model")):
+        start = {PREFIX + name: value for name, value in theirs["model"].items()}
+        theirs["task"] = without_start_model(theirs["task"] or {}) | start
     origin |= {"checkpoint": path.name, "step": theirs["step"]}
 
     state, notes = _weights_that_fit(experiment, theirs, path, take == "all")

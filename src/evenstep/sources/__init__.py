@@ -9,6 +9,7 @@ from evenstep.sources.holdout import hold_out
 from evenstep.sources.hub_commits import hub_commit
 from evenstep.sources.parts import Parts
 from evenstep.sources.text.huggingface import huggingface, pad
+from evenstep.sources.text.preferences import preferences
 from evenstep.sources.text.tokenizer import load_tokenizer
 from evenstep.sources.text.tokens import tokens
 
@@ -23,6 +24,7 @@ __all__ = [
     "load_tokenizer",
     "manifest",
     "pad",
+    "preferences",
     "tar_shards",
     "tokens",
 ]

@@ -15,6 +15,7 @@ import torch
 from torch.utils.data import ConcatDataset, TensorDataset
 
 from evenstep.sources.arrays import ArrayDataset
+from evenstep.sources.buckets import without_buckets
 from evenstep.sources.dataset import about
 from evenstep.sources.decoding import Unreadable
 from evenstep.sources.digest import digest
@@ -39,7 +40,7 @@ def contents_of_splits(splits: Splits) -> Contents:
     if splits.val is not None:
         if not is_iterable(splits.val):
             found["validation labels"] = digest([targets_of(splits.val), classes_of(splits.val)])
-        if unwrapped(splits.val)[0] is not unwrapped(splits.train)[0]:
+        if unwrapped(splits.val)[0] is not unwrapped(without_buckets(splits.train))[0]:
             found |= {f"validation {name}": each for name, each in contents_of(splits.val).items()}
     for name, extra in splits.extra.items():
         own = {"size": length_of(extra), **contents_of(extra)}
@@ -67,7 +68,7 @@ def can_look_into(dataset: Any) -> bool:
 
 def contents_of(dataset: Any) -> Contents:
     """Empty for a dataset that evenstep cannot look into, unless it has a `content_id`."""
-    dataset = unwrapped(dataset)[0]
+    dataset = unwrapped(without_buckets(dataset))[0]
     found = {}
     if isinstance(own := about(dataset).content_id, str):
         found["content_id"] = own

@@ -2,12 +2,14 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import ConcatDataset
 
 from evenstep.errors import UserError, nearest
 from evenstep.rng import seed_globals
+from evenstep.sources.buckets import without_buckets
 from evenstep.sources.decoding import Unreadable
 from evenstep.sources.images import image_tensor, input_of
 from evenstep.sources.kinds import is_iterable, unwrapped
@@ -45,6 +47,7 @@ _FACTS: dict[str, Callable[[Splits], Any]] = {
 
 def find_fact(name: str, splits: Splits, key: str) -> Any:
     """A plain attribute of the training set (say `vocabulary_size`), or one of `_FACTS`."""
+    splits = replace(splits, train=without_buckets(splits.train))
     dataset = splits.train
     while not hasattr(dataset, name) and hasattr(dataset, "dataset"):
         dataset = dataset.dataset

@@ -25,7 +25,6 @@ from evenstep.sources.record_keys import RecordKeys, groups_of, key_of, keys_of,
 from evenstep.sources.text.token_rows import TokenRows
 
 NO_MARKS: Keys = np.zeros(0, np.uint64)
-_FEW_DOCUMENTS = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,9 +91,9 @@ def carve(dataset: Any, holdout: Holdout, trained_on: Keys = NO_MARKS) -> Carved
         return _of_records(dataset, _by_index(dataset, holdout), ["by index"])
     if isinstance(dataset, ConcatDataset) and any(map(_is_running_text, dataset.datasets)):
         return _of_parts(dataset, [carve(part, holdout, trained_on) for part in dataset.datasets])
-    if isinstance(dataset, TokenRows) and not _is_one_stretch(dataset):
+    if isinstance(dataset, TokenRows) and not dataset.cache.is_one_stretch:
         keys = RecordKeys.of_contents(dataset.document_keys())
-        held, how = _by_name(keys, dataset.document_groups(), None, holdout, trained_on)
+        held, how = _by_name(keys, dataset.cache.groups, None, holdout, trained_on)
         train = dataset.select(np.flatnonzero(~held), "train")
         val = dataset.select(np.flatnonzero(held), "val")
         return Carved(train, val, ["whole documents", *how], keys.traces(~held), by_index=False)
@@ -232,11 +231,6 @@ def _by_index(dataset: Any, holdout: Holdout) -> np.ndarray:
 
 def _is_running_text(dataset: Any) -> bool:
     return isinstance(dataset, TokenRows) or bool(about(dataset).overlapping_records)
-
-
-def _is_one_stretch(rows: TokenRows) -> bool:
-    """A few long texts, such as one book, cannot be dealt out whole."""
-    return rows.cache.facts["documents"] < _FEW_DOCUMENTS and rows.document_groups() is None
 
 
 def _in_one_stretch(dataset: Any, holdout: Holdout) -> Carved:

@@ -14,6 +14,7 @@ from evenstep.errors import UserError
 from evenstep.loaders.feed import usable_cores
 from evenstep.reports.tables import aligned
 from evenstep.rng import seed_globals
+from evenstep.sources.buckets import without_buckets
 from evenstep.sources.digest import digest
 from evenstep.sources.image_files import ImageFiles
 from evenstep.sources.images import input_of
@@ -38,7 +39,7 @@ class _Findings:
 
 def check_data(factory: Factory) -> int:
     """Prints the class counts and the problems, and returns the number of problems."""
-    splits = {"train": factory.splits.train, "val": factory.splits.val}
+    splits = {"train": without_buckets(factory.splits.train), "val": factory.splits.val}
     splits["test"] = factory.dataset("test")
     found = {name: _read(name, dataset) for name, dataset in splits.items() if dataset is not None}
     print(_class_counts(found))

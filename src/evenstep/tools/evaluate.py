@@ -19,6 +19,7 @@ from evenstep.errors import UserError, nearest
 from evenstep.interfaces import class_name, overrides
 from evenstep.runs.trained import Trained
 from evenstep.samplers.stream import MicroBatch
+from evenstep.sources.buckets import without_buckets
 from evenstep.sources.kinds import is_iterable, length_of, unwrapped
 from evenstep.sources.labels import classes_of, target_width
 from evenstep.sources.parts import name_of
@@ -119,7 +120,7 @@ def _datasets(factory: Factory, split: str, trained_on: list[str] | None) -> dic
     elif split == "val":
         found = factory.splits.validated
     elif split == "train":
-        found = {"train": factory.splits.train}
+        found = {"train": without_buckets(factory.splits.train)}
         if length_of(found["train"]) is None:
             raise UserError("dataset.train has no length, so it may never end. Give it __len__.")
     elif split in (extra := factory.splits.extra):

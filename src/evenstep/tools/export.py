@@ -152,7 +152,7 @@ def _save_tokenizer(name: str | None, dataset: dict[str, Any], model: Any, folde
     """It pads and cuts as validation did."""
     if name == BYTES:
         print("Note: No tokenizer is saved: tokens are UTF-8 bytes, and 256 ends a text.")
-    elif name is not None:
+    elif name is not None and hasattr(load_tokenizer(name), "save_pretrained"):
         tokenizer = copy.deepcopy(load_tokenizer(name))
         tokenizer.model_max_length = dataset.get("max_length") or tokenizer.model_max_length
         if "max_length" in dataset:  # texts are padded, and not packed

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from evenstep.containers import map_leaves
+from evenstep.sources.buckets import Buckets
 from evenstep.sources.kinds import is_iterable, unwrapped
 from evenstep.sources.labels import classes_of, targets_of
 from evenstep.sources.parts import locate, name_of
@@ -38,6 +39,9 @@ def texts_of(dataset: Any, record: int) -> list[tuple[str, str]]:
     """Sources and their texts, from the dataset's `text_of`, or else the strings in its item."""
     if is_iterable(dataset):
         return []
+    if isinstance(dataset, Buckets):
+        items = dataset.items_of(record).tolist()
+        return [text for item in items for text in texts_of(dataset.dataset, item)]
     inner, number = locate(dataset, record)
     if hasattr(inner, "text_of"):
         text = inner.text_of(number)

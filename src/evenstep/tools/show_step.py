@@ -9,6 +9,9 @@ from evenstep.errors import UserError
 from evenstep.reports.tables import aligned, printable
 from evenstep.samplers.stream import MicroBatch
 from evenstep.sources.kinds import length_of
+from evenstep.sources.text.huggingface import IGNORED
+from evenstep.sources.text.token_rows import Batch, marked_text
+from evenstep.sources.text.token_stream import TokenStream
 from evenstep.storage import writing_output
 from evenstep.tools.records import HEADINGS, caption, record_rows, texts_of
 from evenstep.tracking.picture import MOST_IMAGES, as_pictures, draw_grid
@@ -36,6 +39,10 @@ def show_step(factory: Factory, step: int, out: Path) -> None:
     print(aligned(["position", "rank", *HEADINGS], rows))
 
     loaded = pipeline.loader.batches(micro_batches)
+    if isinstance(train, TokenStream):  # whose rows are known only once they are read
+        for micro_batch, data in loaded:
+            _print_rows(train.tokenizer, micro_batch.positions, data)
+        return
     pictures = [each for _, data in loaded for each in as_pictures(data, augment)]
     if not pictures:
         if not _print_texts(train, records):
@@ -45,6 +52,13 @@ def show_step(factory: Factory, step: int, out: Path) -> None:
         draw_grid(pictures, list(map(caption, described)), out)
     some = f"the first {MOST_IMAGES} records" if len(pictures) > MOST_IMAGES else "them"
     print(f"{out} shows {some} as augmented.")
+
+
+def _print_rows(tokenizer: str, positions: range, batch: Batch) -> None:
+    ids = batch["input_ids"].cpu().numpy()
+    are_learned = batch.get("labels", batch["input_ids"]).cpu().numpy() != IGNORED
+    for position, tokens, is_learned in zip(positions, ids, are_learned, strict=True):
+        print(f"\nPosition {position}\n  {printable(marked_text(tokenizer, tokens, is_learned))}")
 
 
 def _print_texts(dataset: object, records: np.ndarray) -> bool:

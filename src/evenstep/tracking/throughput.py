@@ -13,8 +13,10 @@ _SECONDS_WORTH_ADVICE = 5.0
 class Throughput:
     """Rates count the time spent training, and leave out validation and checkpoints."""
 
-    def __init__(self, ruler: Ruler) -> None:
-        self.ruler = ruler
+    def __init__(
+        self, ruler: Ruler, flops_per_record: float | None, peak_flops: float | None
+    ) -> None:
+        self.ruler, self.flops_per_record, self.peak_flops = ruler, flops_per_record, peak_flops
         self.seconds_before = 0.0  # in earlier attempts of a resumed run
         self.trained = self.waited = 0.0
         self.start(0)
@@ -50,6 +52,10 @@ class Throughput:
         }
         if tokens := self.ruler.tokens_per_record:
             rates["perf/tokens_per_s"] = round(records * tokens / seconds, 2)
+        if self.flops_per_record and self.peak_flops:
+            rates["perf/mfu"] = round(
+                records * self.flops_per_record / seconds / self.peak_flops, 5
+            )
         return rates
 
     def advice(self) -> str | None:

@@ -17,8 +17,10 @@ from evenstep.tracking.throughput import Throughput
 class Tracker:
     """It writes nothing until `start` is called, which happens on rank 0 only."""
 
-    def __init__(self, plan: Plan, console: Console, has_checkpoint: bool = False) -> None:
-        self.plan, self.console, self.throughput = plan, console, Throughput(plan.ruler)
+    def __init__(
+        self, plan: Plan, console: Console, throughput: Throughput, has_checkpoint: bool = False
+    ) -> None:
+        self.plan, self.console, self.throughput = plan, console, throughput
         self.advance = console.advance
         self.last: Row = {}  # the latest value of each metric
         self.pending: dict[str, float] = {}  # what hooks have logged for this step's row
@@ -115,7 +117,8 @@ class Tracker:
         ruler = self.plan.ruler
         records = ruler.records_after(step)
         clock = {"step": step, "records": records, "epoch": ruler.epoch_after(step)}
-        return clock | ({"tokens": records * per} if (per := ruler.tokens_per_record) else {})
+        amounts = {"tokens": ruler.tokens_per_record, "flops": self.throughput.flops_per_record}
+        return clock | {name: records * amount for name, amount in amounts.items() if amount}
 
     def _each_logger(self, call: Callable[[Logger], None]) -> None:
         for name, logger in list(self._loggers.items()):

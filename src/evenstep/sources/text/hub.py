@@ -3,6 +3,7 @@
 import glob
 import hashlib
 import itertools
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -31,9 +32,10 @@ from evenstep.sources.text.text_tables import (
 from evenstep.stores.url import Url
 
 PLACE = "__place__"  # a column that names each row's file and line
+WHOLE = "__row__"  # a column that holds all of a row, as JSON
 # These are read here, since the libraries' readers retype texts and know no lines.
 _READERS = {"csv": csv_rows, "json": json_rows, "text": document_rows}
-_TEXTS = ("text_column", "prompt_column")
+_TEXTS = ("text_column", "prompt_column", "pair_column", "target_column")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d([ T][\d:.+Z-]+)?")
 _FORMAT = 1
 
@@ -50,9 +52,10 @@ class Source:
     root: str | None
     subset: str | None
     splits: SplitNames | None
-    columns: dict[str, str]  # those that are read, by their config keys
+    columns: dict[str, str]  # those that are read, by their config keys, such as `prompt_column.1`
     split_column: str | bool | None = None
     options: TextOptions = field(default_factory=TextOptions)
+    whole_rows: bool = field(default=False, repr=False)  # for a reader that picks its own columns
 
     def __post_init__(self) -> None:
         if (self.name is None) == (self.root is None):
@@ -90,7 +93,7 @@ class Source:
         def build() -> tuple[Index, list[str]]:
             hashed = hashlib.sha256()
             for path in files:
-                with _on_disk(path).open("rb") as file:
+                with on_disk(path).open("rb") as file:
                     for piece in iter(partial(file.read, 2**24), b""):
                         hashed.update(piece)
             return {"hash": pack([hashed.hexdigest()[:16]])}, list(map(str, files))
@@ -100,6 +103,11 @@ class Source:
     def files(self, split: str) -> list[Path]:
         return local_files(str(self.root), split, self.splits)
 
+    def label(self, split: str) -> str:
+        """Where the split is read from, for messages."""
+        files = [] if self.root is None else self.files(split) or self.files("train")
+        return listed(path.name for path in files) or str(self.name)
+
     def text_files(self, split: str) -> list[Path] | None:
         """The split's files if each is one document, which can then be read in blocks."""
         if self.root is None or self.columns != {"text_column": "text"} or self.split_column:
@@ -107,7 +115,7 @@ class Source:
         files = self.files(split)
         if {KINDS.get(suffix_of(path)) for path in files + self.files("train")} != {"text"}:
             return None
-        return list(map(_on_disk, files))
+        return list(map(on_disk, files))
 
     def _open(self, split: str, streaming: bool) -> tuple[Any, list[str]]:
         """A split has its own files, and those rows of the training files that name it."""
@@ -152,6 +160,7 @@ class Source:
                     "\"dataset.delimiter=';'\". If it has no header, name its columns, as in "
                     "'dataset.header=[label,text]'"
                 )
+            key = key.partition(".")[0]
             raise UserError(f"dataset.{key}={column}, but {where} has no such column.\n{advice}")
         return True
 
@@ -193,17 +202,18 @@ class Source:
         if not (files := self.files(split)):
             return None, []
         names = listed(path.name for path in files)
-        notes, files = [f"dataset.{split} is read from {names}."], list(map(_on_disk, files))
+        notes, files = [f"dataset.{split} is read from {names}."], list(map(on_disk, files))
         kind, *others = {KINDS.get(suffix_of(path)) for path in files}
         if others or kind is None:
             raise UserError(f"{names} must be of one kind, out of {', '.join(KINDS)}.")
         # `datasets` knows a file by its path and mtime alone, so each version gets its own cache.
-        version = f"{self} {files} {stamps(map(str, files)).tolist()}"
+        version = f"{self} {files} {stamps(map(str, files)).tolist()}" + WHOLE * self.whole_rows
         cache = str(cache_path(f"table-v{_FORMAT}", version))
         if kind in _READERS and not (streaming and self._can_stream(kind, files[0])):
             if (headings := self._headings(split, kind, files[0])) is None:
                 return None, []
-            columns = dict.fromkeys([*headings, PLACE], datasets.Value("string"))
+            added = [PLACE, WHOLE] if self.whole_rows else [PLACE]
+            columns = dict.fromkeys([*headings, *added], datasets.Value("string"))
             rows = datasets.Dataset.from_generator(
                 partial(self._rows, kind, files, list(headings)), datasets.Features(columns), cache
             )
@@ -223,6 +233,8 @@ class Source:
 
     def _can_stream(self, kind: str, path: Path) -> bool:
         """Whether the library's reader leaves the cells as they are. It retypes dates in JSON."""
+        if self.whole_rows:
+            return False
         if kind != "json":
             return kind == "text"
         first = itertools.islice(json_rows(path, self.options), 100)
@@ -241,7 +253,7 @@ class Source:
         return [*wanted, *filter(None, [self._split_heading(known) if split == "train" else None])]
 
     def _rows(self, kind: str, files: list[Path], columns: list[str]) -> Iterator[dict[str, Any]]:
-        texts = {self.columns[key]: key for key in _TEXTS if key in self.columns}
+        texts = {column: key for key, column in self.columns.items() if key.startswith(_TEXTS)}
         watches = self.split_column is None and self._split_heading(columns) is None
         for path in files:
             headings: dict[str, str] = {}  # as this file spells them
@@ -257,7 +269,7 @@ class Source:
                 cells = {
                     c: _cell(row.get(headings.get(c, c)), texts.get(c), place) for c in columns
                 }
-                yield cells | {PLACE: place}
+                yield cells | {PLACE: place} | ({WHOLE: json.dumps(row)} if self.whole_rows else {})
             if unread is not None:
                 unread.check(path)
             if has_rows and (missing := [each for each in columns if each not in headings]):
@@ -326,7 +338,7 @@ def _is_of_split(column: str, split: str, row: dict[str, Any]) -> bool:
     return split_of_cell(row[column], place_of(row)) == split
 
 
-def _on_disk(path: Path) -> Path:
+def on_disk(path: Path) -> Path:
     """A file in a store is downloaded once."""
     if not isinstance(path, Url):
         return path

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ from evenstep.sources.index import Index, cached
 from evenstep.sources.record_keys import group_of_cell, keys_of
 from evenstep.sources.text.hub import PLACE, Source, SplitNames, place_of
 from evenstep.sources.text.text_tables import Quoting, TextOptions
-from evenstep.sources.text.tokenizer import encode, identity_of, load_tokenizer
+from evenstep.sources.text.tokenizer import BYTES, encode, identity_of, load_tokenizer
 
 IGNORED = -100  # the label that torch's cross-entropy leaves out
 _PER_TOKEN = ("input_ids", "attention_mask", "labels", "token_type_ids", "position_ids")
@@ -53,6 +53,8 @@ def huggingface(
     delimiter: str | None = None,
     encoding: str | None = None,
     quoting: Quoting | None = None,
+    pair_column: str | None = None,
+    target_column: str | None = None,
 ) -> Any:
     """One split. An item is `(image, label)`, or a dict of a text's `input_ids` and its `label`.
 
@@ -75,6 +77,8 @@ def huggingface(
         delimiter: One character, or `tab`. None is a tab in a `.tsv` file, and else a comma.
         encoding: Of text files. None is UTF-8.
         quoting: `csv` or `none`. None is `none` where tabs separate the cells, and else `csv`.
+        pair_column: A second text, which the tokenizer joins to the first, as for entailment.
+        target_column: The text to generate from the first. Its tokens are the item's `labels`.
     """
     if (text_column is None) == (image_column is None):
         raise UserError("set one of dataset.text_column and dataset.image_column.")
@@ -82,10 +86,20 @@ def huggingface(
         raise UserError(
             "dataset.text_column needs dataset.tokenizer: a Hub name, a folder or bytes."
         )
+    if (pair_column or target_column) and (text_column is None or tokenizer == BYTES):
+        raise UserError(
+            "dataset.pair_column and dataset.target_column need dataset.text_column, and a "
+            "dataset.tokenizer other than bytes."
+        )
     if max_length is not None:
         require_at_least("dataset.max_length", max_length, 1)
     keys = {"text_column": text_column, "image_column": image_column, "label_column": label_column}
-    columns = {k: v for k, v in (keys | {"group_column": group_column}).items() if v is not None}
+    keys |= {
+        "group_column": group_column,
+        "pair_column": pair_column,
+        "target_column": target_column,
+    }
+    columns = {key: column for key, column in keys.items() if column is not None}
     options = TextOptions(header, delimiter, encoding, quoting=quoting)
     source = Source(name, root, subset, splits, columns, split_column, options)
     rows, notes = source.open(split, streaming)
@@ -106,6 +120,8 @@ def huggingface(
     folder = folder.parent if folder and folder.is_file() else folder
     reader = _Reader(
         text=text_column,
+        pair=pair_column,
+        target=target_column,
         image=image_column,
         label=label_column,
         classes=classes,
@@ -128,8 +144,11 @@ def pad(items: list[Any]) -> Any:
     """Collates `items`. Texts are padded on the right, and get an `attention_mask`.
 
     Whatever else has a value for each token is padded too: `labels` with -100, the rest with 0.
+    An item may also hold several texts by name, each of which is padded by itself.
     """
-    if not (isinstance(items[0], Mapping) and "input_ids" in items[0]):
+    if isinstance(items[0], Mapping) and all(map(_is_text, items[0].values())):
+        return {name: pad([item[name] for item in items]) for name in items[0]}
+    if not _is_text(items[0]):
         return default_collate(items)
     items = [{"attention_mask": [1] * len(item["input_ids"]), **item} for item in items]
     batch = {}
@@ -149,9 +168,15 @@ def pad(items: list[Any]) -> Any:
     return batch
 
 
+def _is_text(item: Any) -> bool:
+    return isinstance(item, Mapping) and "input_ids" in item
+
+
 @dataclass(frozen=True, kw_only=True)
 class _Reader:
     text: str | None
+    pair: str | None
+    target: str | None
     image: str | None
     label: str | None
     classes: list[str] | None
@@ -165,31 +190,54 @@ class _Reader:
         label = {} if self.label is None else {"label": self.number(row[self.label], place)}
         if self.image is not None:
             return self._image(row[self.image], place), label.get("label", IGNORED)
-        return {"input_ids": self.tokens([row[str(self.text)]], lambda _: place)[0], **label}
+        block = {column: [row[column]] for column in self.text_columns.values()}
+        return self.tokenized(block, lambda _: place)[0] | label
+
+    @property
+    def text_columns(self) -> dict[str, str]:
+        keys = {"text_column": self.text, "pair_column": self.pair, "target_column": self.target}
+        return {key: column for key, column in keys.items() if column is not None}
 
     @property
     def longest(self) -> float:
         """The most tokens that the tokenizer's model takes."""
         return getattr(self.tokenizer, "model_max_length", math.inf)
 
-    def tokens(self, texts: list[Any], place: Callable[[int], str]) -> list[list[int]]:
-        for number, text in enumerate(texts):
-            if not (isinstance(text, str) and text.strip()):
-                raise UserError(
-                    f"{place(number)} has {text!r} in dataset.text_column={self.text}, and needs "
-                    "a text. Give it one, or remove the row."
+    def tokenized(self, block: dict[str, Any], place: Callable[[int], str]) -> list[dict[str, Any]]:
+        """An item, without its label, for each row of the block."""
+        for key, column in self.text_columns.items():
+            for number, text in enumerate(block[column]):
+                if not (isinstance(text, str) and text.strip()):
+                    raise UserError(
+                        f"{place(number)} has {text!r} in dataset.{key}={column}, and needs "
+                        "a text. Give it one, or remove the row."
+                    )
+        texts, tokenizer = block[str(self.text)], self.tokenizer
+        cut: dict[str, Any] = {"truncation": True, "max_length": self.max_length}
+        cut = cut if self.max_length is not None else {}
+        if self.pair is None:
+            columns = {"input_ids": encode(tokenizer, texts, **cut)}
+        else:
+            columns = dict(
+                tokenizer(
+                    texts, block[self.pair], return_attention_mask=False, verbose=False, **cut
                 )
-        if self.max_length is not None:
-            found = encode(self.tokenizer, texts, truncation=True, max_length=self.max_length)
-            return [each[: self.max_length] for each in found]
-        found = encode(self.tokenizer, texts)
-        for number, each in enumerate(found):
-            if len(each) > self.longest:
+            )
+        if self.target is not None:
+            columns["labels"] = tokenizer(text_target=block[self.target], verbose=False, **cut)[
+                "input_ids"
+            ]
+        items = [
+            {name: rows[number][: self.max_length] for name, rows in columns.items()}
+            for number in range(len(texts))
+        ]
+        for number, item in enumerate(items if self.max_length is None else ()):
+            if (length := max(map(len, item.values()))) > self.longest:
                 raise UserError(
-                    f"{place(number)} has a text of {len(each):,} tokens, and the model takes "
+                    f"{place(number)} has a text of {length:,} tokens, and the model takes "
                     f"{self.longest:,}.\nTo cut such texts, set dataset.max_length={self.longest}"
                 )
-        return found
+        return items
 
     def number(self, label: Any, place: str) -> int:
         if (found := self.numbers.get(label, self.numbers.get(str(label)))) is None:
@@ -239,7 +287,7 @@ class _Table:
                 [known[x] if x in known else reader.number(x, self.place(n)) for n, x in labels]
             )
         if reader.text is not None:
-            self._check_lengths(reader.text)
+            self._check_lengths()
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -252,14 +300,20 @@ class _Table:
         return self.rows[PLACE][record] if has_places else f"row {record}"
 
     def text_of(self, record: int) -> dict[str, str]:
-        column = self.reader.text
-        return {} if column is None else {self.place(record): self.rows[record][column]}
+        columns, place = list(self.reader.text_columns.values()), self.place(record)
+        names = [place] if len(columns) == 1 else [f"{place}, {column}" for column in columns]
+        return dict(zip(names, map(self.rows[record].get, columns), strict=True))
 
     @cached_property
     def lengths(self) -> np.ndarray | None:
         if self.reader.text is None:
             return None
-        return np.array([len(each) for each in self._tokens(range(len(self)))])
+        return np.array(
+            [
+                len(item["input_ids"]) + len(item.get("labels", ()))
+                for item in self._items(range(len(self)))
+            ]
+        )
 
     @cached_property
     def content_keys(self) -> Keys:
@@ -276,35 +330,39 @@ class _Table:
             return str(number)
 
         def build() -> tuple[Index, list[str]]:
-            column = reader.image or reader.text
-            blocks = self.rows.select_columns(column).iter(1024)
-            values = (value for block in blocks for value in block[column])
+            columns = [reader.image] if reader.image else [reader.text, reader.pair]
+            rows = self._cells(list(filter(None, columns)))
+            values = (cells if reader.pair else cells[0] for cells in rows)
             return {"keys": keys_of(itertools.starmap(content, enumerate(values)))}, paths
 
         return (build()[0] if self._identity is None else cached("rows", self._identity, build))[
             "keys"
         ]
 
-    def _tokens(self, records: Sequence[int]) -> Iterator[list[int]]:
+    def _cells(self, columns: list[str]) -> Iterator[tuple[Any, ...]]:
+        for block in self.rows.select_columns(list(dict.fromkeys(columns))).iter(1024):
+            yield from zip(*map(block.get, columns), strict=True)
+
+    def _items(self, records: Sequence[int]) -> Iterator[dict[str, Any]]:
         for start in range(0, len(records), 1024):
             block = list(records[start : start + 1024])
-            texts = self.rows[block][self.reader.text]
-            yield from self.reader.tokens(texts, lambda n, block=block: self.place(block[n]))  # type: ignore[misc]
+            yield from self.reader.tokenized(self.rows[block], partial(self._place_among, block))
 
-    def _check_lengths(self, column: str) -> None:
+    def _place_among(self, records: list[int], number: int) -> str:
+        return self.place(records[number])
+
+    def _check_lengths(self) -> None:
         reader, sampled = self.reader, range(0, len(self), len(self) // 2048 + 1)
-        sample = self.rows.select(sampled)[column][:]
-        self.content_id = digest([sample, identity_of(reader.tokenizer)])
+        columns = list(reader.text_columns.values())
+        sample, *others = (self.rows.select(sampled)[column][:] for column in columns)
+        self.content_id = digest([sample, identity_of(reader.tokenizer), *others])
         # A token has at least one byte, so only long texts can be too long.
         limit = reader.longest - _MOST_SPECIAL_TOKENS if reader.max_length is None else math.inf
-        texts = (
-            text for block in self.rows.select_columns(column).iter(4096) for text in block[column]
-        )
-        suspects = [n for n, text in enumerate(texts) if not _is_text_within(text, limit)]
-        for _ in self._tokens(suspects):
+        rows = enumerate(self._cells(columns))
+        for _ in self._items([n for n, texts in rows if not _are_texts_within(texts, limit)]):
             pass
         if reader.max_length is not None and sample:
-            cut = sum(len(each) == reader.max_length for each in self._tokens(sampled))
+            cut = sum(reader.max_length in map(len, item.values()) for item in self._items(sampled))
             if cut:
                 share = f"{cut / len(sample):.1%}"
                 self.plan_notes.append(
@@ -340,8 +398,9 @@ class _Stream(IterableDataset[Any]):
         self.rows.load_state_dict(state)
 
 
-def _is_text_within(text: Any, most_bytes: float) -> bool:
-    return isinstance(text, str) and bool(text.strip()) and len(text.encode()) <= most_bytes
+def _are_texts_within(texts: tuple[Any, ...], most_bytes: float) -> bool:
+    are_texts = all(isinstance(text, str) and text.strip() for text in texts)
+    return are_texts and sum(len(text.encode()) for text in texts) <= most_bytes
 
 
 def _has_no_labels(rows: Any, column: str | None) -> bool:

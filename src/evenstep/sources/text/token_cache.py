@@ -4,6 +4,8 @@ A cache is a folder. It is built in pieces, which an interruption keeps. `tokens
 document's tokens in a row, each ending with the end-of-text token. `ends.npy` has where each
 document ends, `prompts.npy` the length of its prompt, `groups.npy` a hash of its group if there are
 groups, and `cache.json`, written last, the format. Any `places.jsonl` says where each came from.
+A cache of conversations adds `turns.npy`, the places at which a loss starts and stops in turn. It
+has no end-of-text tokens but its template's, and is of format 2, which earlier releases refuse.
 A copy of the folder can be a dataset's root, on a disk or in an object store.
 """
 
@@ -30,8 +32,9 @@ from evenstep.sources.text.tokenizer import identity_of
 from evenstep.storage import read_json, replacing, write_json
 from evenstep.stores.url import is_url
 
-FORMAT = 1
+FORMAT, _WITH_TURNS = 1, 2
 PIECE = 2000  # documents
+FEW_DOCUMENTS = 10
 
 Read = Callable[[range], Iterable[Document]]
 
@@ -44,6 +47,19 @@ class TokenCache:
         if is_url(self.folder):
             return np.load(io.BytesIO((self.folder / f"{name}.npy").read_bytes()))
         return np.asarray(np.load(self.folder / f"{name}.npy", mmap_mode="r"))
+
+    @cached_property
+    def turns(self) -> np.ndarray | None:
+        return self.array("turns") if self.facts["format"] == _WITH_TURNS else None
+
+    @property
+    def groups(self) -> np.ndarray | None:
+        return self.array("groups") if (self.folder / "groups.npy").exists() else None
+
+    @property
+    def is_one_stretch(self) -> bool:
+        """A few long texts, such as one book, cannot be dealt out whole."""
+        return self.facts["documents"] < FEW_DOCUMENTS and self.groups is None
 
     def place_of(self, document: int) -> str:
         if not len(self._line_starts):
@@ -60,7 +76,7 @@ class TokenCache:
 
     @property
     def facts(self) -> dict[str, Any]:
-        return read_json(self.folder / "cache.json", FORMAT)
+        return read_json(self.folder / "cache.json", _WITH_TURNS)
 
 
 class RemoteTokens:
@@ -144,11 +160,29 @@ def _build(folder: Path, tokenizer: Any, count: int, read: Read) -> None:
             np.save(file, groups.view(np.uint64))
     with suppress(KeyError):  # an earlier release has made some of the pieces
         _write_places(folder, list(pieces))
-    facts = {"documents": len(ends), "empty": count - len(ends), "hash": digest.hexdigest()[:16]}
-    facts["tokenizer"] = identity_of(tokenizer)
-    write_json(folder / "cache.json", {"format": FORMAT, **facts})
+    if len(turns := _turns(list(pieces))):
+        digest.update(turns.tobytes())
+        with replacing(folder / "turns.npy") as file:
+            np.save(file, turns)
+    facts = {
+        "format": _WITH_TURNS if len(turns) else FORMAT,
+        "documents": len(ends),
+        "empty": 0 if len(turns) else count - len(ends),
+        "hash": digest.hexdigest()[:16],
+        "tokenizer": identity_of(tokenizer),
+    }
+    write_json(folder / "cache.json", facts)
     for path in [*folder.glob("piece-*"), *folder.glob(".*.partial")]:
         path.unlink()
+
+
+def _turns(pieces: list[Path]) -> np.ndarray:
+    turns, before = [np.zeros(0, np.int64)], 0
+    for path in pieces:
+        with np.load(path) as piece:
+            turns.append(piece.get("turns", turns[0]) + before)
+            before += piece["lengths"].sum()
+    return np.concatenate(turns)
 
 
 def _write_places(folder: Path, pieces: list[Path]) -> None:

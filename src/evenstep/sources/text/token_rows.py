@@ -1,7 +1,8 @@
 """Rows of tokens of one length, so that a batch is a number of tokens."""
 
 import copy
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -16,10 +17,40 @@ from evenstep.sources.record_keys import keys_of
 from evenstep.sources.remote import RemoteReader
 from evenstep.sources.text.huggingface import IGNORED
 from evenstep.sources.text.token_cache import RemoteTokens, TokenCache
+from evenstep.sources.text.token_files import TokenFiles
 from evenstep.sources.text.tokenizer import load_tokenizer
 
 Batch = dict[str, torch.Tensor]
 _DOCUMENTS_AT_ONCE = 4096
+
+
+def learned(start: int, stop: int, prompt_end: int, turns: Ints | None) -> np.ndarray:
+    """Whether each token from `start` to `stop` bears a loss."""
+    places = np.arange(start, stop)
+    return places >= prompt_end if turns is None else turns.searchsorted(places, "right") % 2 == 1
+
+
+def packed_row(documents: Iterable[Sequence[np.ndarray]], context: int) -> dict[str, np.ndarray]:
+    """From each one's tokens, and which bear a loss. `position_ids` restart for the padding too."""
+    ids, places = np.zeros((2, context), np.int64)
+    labels, at = np.full(context, IGNORED), 0
+    for tokens, is_learned in documents:
+        own = slice(at, at := at + len(tokens))
+        ids[own], places[own] = tokens, np.arange(len(tokens))
+        # Nothing of its own comes before a document's first token to predict it from.
+        labels[own] = np.where(is_learned & (places[own] > 0), ids[own], IGNORED)
+    places[at:] = np.arange(context - at)
+    return {"input_ids": ids, "position_ids": places, "labels": labels}
+
+
+def marked_text(tokenizer: str, tokens: np.ndarray, is_learned: np.ndarray) -> str:
+    """Unless all of it bears a loss, what does is in «»."""
+    decode = load_tokenizer(tokenizer).decode
+    if is_learned.all():
+        return decode(tokens.tolist())
+    edges = [0, *(np.flatnonzero(np.diff(is_learned)) + 1), len(tokens)]
+    texts = ((decode(tokens[a:b].tolist()), is_learned[a]) for a, b in itertools.pairwise(edges))
+    return "".join(f"«{text}»" if bears_a_loss else text for text, bears_a_loss in texts)
 
 
 class TokenRows:
@@ -29,7 +60,7 @@ class TokenRows:
     tokenizer: str
     remote: RemoteReader | None = None
 
-    def __init__(self, cache: TokenCache, context: int) -> None:
+    def __init__(self, cache: TokenCache | TokenFiles, context: int) -> None:
         self.cache, self.tokens_per_record, self.context = cache, context, context
         self.content_id = cache.facts["hash"]
         self.plan_notes: list[str] = []
@@ -39,7 +70,7 @@ class TokenRows:
 
     @cached_property
     def tokens(self) -> Any:
-        if self.remote is not None:
+        if self.remote is not None and isinstance(self.cache, TokenCache):
             return RemoteTokens(self.cache.folder, self.remote)
         return self.cache.array("tokens")
 
@@ -59,7 +90,7 @@ class TokenRows:
 
     def gather(self, records: Ints) -> Batch:
         """The collated items."""
-        if self.remote is None and self.starts is None:
+        if isinstance(self.tokens, np.ndarray) and self.starts is None:
             rows = self.tokens[: len(self) * self.context].reshape(-1, self.context)[records]
         else:
             pieces = [self.tokens[span] for record in records for span in self._spans(record)]
@@ -67,18 +98,15 @@ class TokenRows:
         return {"input_ids": torch.from_numpy(rows.astype(np.int64))}
 
     def text_of(self, record: int) -> dict[str, str]:
-        """By source document. Where there are prompts, what bears a loss is in «»."""
+        """By source document. Where not all of it bears a loss, what does is in «»."""
         ends, prompts, texts = self.cache.array("ends"), self.cache.array("prompts"), {}
-        decode = load_tokenizer(self.tokenizer).decode
         for span in self._spans(record):
             first, last = ends.searchsorted([span.start, span.stop - 1], "right")
             for number in range(first, last + 1):
                 begins = ends[number - 1] if number else 0
                 start, stop = max(span.start, begins), min(span.stop, ends[number])
-                tokens = self.tokens[start:stop].tolist()
-                unlearned = max(begins + prompts[number] - start, 0)
-                text = decode(tokens[unlearned:])
-                text = f"{decode(tokens[:unlearned])}«{text}»" if unlearned else text
+                is_learned = learned(start, stop, begins + prompts[number], self.cache.turns)
+                text = marked_text(self.tokenizer, self.tokens[start:stop], is_learned)
                 texts[self.cache.place_of(number)] = text
         return texts
 
@@ -118,9 +146,6 @@ class TokenRows:
 
         return cached("documents", self.content_id, build)["keys"]
 
-    def document_groups(self) -> Keys | None:
-        return self.cache.array("groups") if (self.cache.folder / "groups.npy").exists() else None
-
     def _lay_out(self, documents: Ints) -> None:
         bounds = np.concatenate([[0], self.cache.array("ends")])
         # Neighbours are joined, so that a row is read in as few pieces as can be.
@@ -146,59 +171,34 @@ class PackedRows(TokenRows):
     starts: Ints
     before: Ints
 
-    def __init__(self, cache: TokenCache, context: int, too_long: str) -> None:
+    def __init__(self, cache: TokenCache | TokenFiles, context: int, too_long: str) -> None:
         super().__init__(cache, context)
         self.too_long = too_long
         lengths = np.diff(cache.array("ends"), prepend=0)
         if (long := lengths > context).any():
-            self._check_too_long(lengths[long], cache.array("prompts")[long])
+            prompts, first = cache.array("prompts")[long], cache.place_of(int(long.argmax()))
+            self.plan_notes.append(check_too_long(lengths[long], prompts, first, context, too_long))
         self._lay_out(np.arange(len(lengths)))
         if len(self):
+            kind = "documents" if cache.turns is None else "conversations"
             count = len(lengths) - (long.sum() if too_long == "skip" else 0)
             padding = 1 - self.token_count / (len(self) * context)
             self.plan_notes.append(
-                f"{count:,} documents fill {len(self):,} rows, with {padding:.0%} padding."
+                f"{count:,} {kind} fill {len(self):,} rows, with {padding:.0%} padding."
             )
 
     def __len__(self) -> int:
         return len(self.firsts) - 1
 
     def gather(self, records: Ints) -> Batch:
-        """`position_ids` start at 0 for each document, and for the padding."""
-        ids, places = (np.zeros((len(records), self.context), np.int64) for _ in range(2))
-        labels = np.full_like(ids, IGNORED)
-        for row, record in enumerate(records):
-            at = 0
-            for document in range(self.firsts[record], self.firsts[record + 1]):
-                start, size = self.starts[document], self.sizes[document]
-                ids[row, at : at + size] = self.tokens[start : start + size]
-                places[row, at : at + size] = np.arange(size)
-                # Nothing of its own comes before a document's first token to predict it from.
-                learned = slice(at + max(self.prompts[document], 1), at + size)
-                labels[row, learned] = ids[row, learned]
-                at += size
-            places[row, at:] = np.arange(self.context - at)
-        arrays = {"input_ids": ids, "position_ids": places, "labels": labels}
-        return {name: torch.from_numpy(each) for name, each in arrays.items()}
+        rows = [packed_row(self._documents(record), self.context) for record in records]
+        return {name: torch.from_numpy(np.stack([row[name] for row in rows])) for name in rows[0]}
 
-    def _check_too_long(self, lengths: Ints, prompts: Ints) -> None:
-        what = f"{len(lengths):,} document(s) are longer than dataset.context={self.context}"
-        longer = f"Set dataset.context={lengths.max()}, which the longest needs"
-        if self.too_long == "refuse":
-            raise UserError(f"{what}.\n{longer}, or dataset.too_long=split, truncate or skip.")
-        if self.too_long == "split" and prompts.any():
-            raise UserError(
-                f"{what}, and an answer cannot be split from its prompt.\n"
-                f"{longer}, or dataset.too_long=truncate or skip."
-            )
-        if self.too_long == "truncate" and (lost := (prompts >= self.context).sum()):
-            refuse(
-                "answers",
-                f"in {lost:,} document(s) the prompt alone fills dataset.context={self.context}, "
-                f"so the whole answer would be cut off.\n{longer}, or dataset.too_long=skip.",
-            )
-        fates = {"split": "go on in the next rows", "truncate": "are cut", "skip": "are left out"}
-        self.plan_notes.append(f"{what}, and {fates[self.too_long]}.")
+    def _documents(self, record: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        prompts = self.prompts[self.firsts[record] : self.firsts[record + 1]]
+        for span, prompt in zip(self._spans(record), prompts, strict=True):
+            prompt_end = span.start + prompt
+            yield self.tokens[span], learned(span.start, span.stop, prompt_end, self.cache.turns)
 
     def _lay_out(self, documents: Ints) -> None:
         ends, context = self.cache.array("ends"), self.context
@@ -225,3 +225,25 @@ class PackedRows(TokenRows):
     def _spans(self, record: int) -> list[slice]:
         own = slice(self.firsts[record], self.firsts[record + 1])
         return list(map(slice, self.starts[own], self.starts[own] + self.sizes[own]))
+
+
+def check_too_long(lengths: Ints, prompts: Ints, first: str, context: int, rule: str) -> str:
+    """Of the documents that are longer than a row. Returns a note on what becomes of them."""
+    what = f"{len(lengths):,} document(s) are longer than dataset.context={context}"
+    longer = f"The first is {first}. Set dataset.context={lengths.max()}, which the longest needs"
+    if rule == "refuse":
+        rules = "truncate or skip" if prompts.any() else "split, truncate or skip"
+        raise UserError(f"{what}.\n{longer}, or dataset.too_long={rules}.")
+    if rule == "split" and prompts.any():
+        raise UserError(
+            f"{what}, and an answer cannot be split from its prompt.\n"
+            f"{longer}, or dataset.too_long=truncate or skip."
+        )
+    if rule == "truncate" and (lost := (prompts >= context).sum()):
+        refuse(
+            "answers",
+            f"in {lost:,} document(s) the prompt alone fills dataset.context={context}, "
+            f"so the whole answer would be cut off.\n{longer}, or dataset.too_long=skip.",
+        )
+    fates = {"split": "go on in the next rows", "truncate": "are cut", "skip": "are left out"}
+    return f"{what}, and {fates[rule]}."

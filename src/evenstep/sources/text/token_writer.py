@@ -15,9 +15,15 @@ from evenstep.sources.text.tokenizer import encode
 _BATCH = 8 * BLOCK  # characters. A fast tokenizer shares a list of texts out over the cores
 
 
+class Marked(NamedTuple):
+    tokens: list[int]
+    turns: list[tuple[int, int]]  # the start and the stop of each stretch that bears a loss
+
+
 class Document(NamedTuple):
     place: str  # for messages
     cells: dict[str, Any]  # by the config keys of their columns. A file's text comes in blocks
+    marked: Marked | None = None  # in place of a text, if its reader has tokenized it
 
 
 class TokenWriter:
@@ -29,12 +35,17 @@ class TokenWriter:
         self.prompts: list[int] = []
         self.groups: list[int] = []
         self.places: list[str] = []
+        self.turns: list[int] = []  # starts and stops, counted from the file's first token
+        self._written = 0
 
     def write(self, documents: Iterable[Document]) -> dict[str, Any]:
-        """Returns the length, the prompt's length, the place and any group of each document."""
+        """Returns the length, the prompt's length, the place, any group and any turns of each."""
         short: list[tuple[Document, str]] = []
         size = 0
         for document in documents:
+            if document.marked is not None:
+                self._write_marked(document, document.marked)
+                continue
             blocks = _blocks(document)
             start = list(itertools.islice(blocks, 2))
             if len(start) == 1 and start[0].strip():
@@ -50,8 +61,13 @@ class TokenWriter:
             "lengths": np.array(self.lengths, np.int64),
             "prompts": np.array(self.prompts, np.int64),
             "places": np.array(self.places, str),
+            "turns": np.array(self.turns, np.int64),
             "groups": np.array(self.groups, np.uint64).view(np.int64),
         }
+
+    def _write_marked(self, document: Document, marked: Marked) -> None:
+        self.turns += [self._written + edge for turn in marked.turns for edge in turn]
+        self._note(document, self._put(marked.tokens), marked.turns[0][0])
 
     def _write_short(self, short: list[tuple[Document, str]]) -> None:
         if not short:
@@ -89,8 +105,11 @@ class TokenWriter:
             length += self._put(part)
             last = part[-1:] or last
         length += self._put([] if last == end else end)  # some tokenizers add it themselves
+        self._note(document, length, len(head))
+
+    def _note(self, document: Document, length: int, prompt: int) -> None:
         self.lengths.append(length)
-        self.prompts.append(len(head))
+        self.prompts.append(prompt)
         self.places.append(document.place)
         if "group_column" in document.cells:
             self.groups.append(group_of_cell(document.cells["group_column"], document.place))
@@ -98,6 +117,7 @@ class TokenWriter:
     def _put(self, tokens: list[int]) -> int:
         if tokens:
             self.file.write(np.array(tokens, self.dtype).tobytes())
+        self._written += len(tokens)
         return len(tokens)
 
 

@@ -1,11 +1,12 @@
-"""A Hugging Face tokenizer by name, or `bytes`, which needs nothing."""
+"""A Hugging Face tokenizer by name, or `bytes` or `ids:SIZE`, which need nothing."""
 
 import hashlib
 import json
+import re
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from evenstep.errors import UserError, missing_extra
 from evenstep.sources.hub_commits import hub_commit
@@ -28,14 +29,38 @@ class _Bytes:
         return bytes(token for token in tokens if token < 256).decode(errors="replace")
 
 
+class _Ids:
+    """For tokens whose tokenizer is not at hand. It knows only how many there are."""
+
+    eos_token_id = pad_token_id = None
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __call__(self, *_texts: Any, **_options: Any) -> NoReturn:
+        raise UserError(f"ids:{self.size} cannot tokenize a text. Name a tokenizer in its place.")
+
+    def get_vocab(self) -> NoReturn:
+        self()
+
+    def decode(self, tokens: list[int], **_options: Any) -> str:
+        return " ".join(map(str, tokens))
+
+
 def load_tokenizer(name: str) -> Any:
     """The tokenizer.
 
     Args:
-        name: A Hub name, which may end in `@revision`; a folder; or `bytes`.
+        name: A Hub name, which may end in `@revision`; a folder; `bytes`; or for token
+            files without a tokenizer, the vocabulary's size, as in `ids:50257`.
     """
     if name == BYTES:
         return _Bytes()
+    if size := re.fullmatch(r"ids:(\d+)", name):
+        return _Ids(int(size[1]))
     if find_spec("transformers") is None:
         raise missing_extra(f"the tokenizer {name}", "huggingface")
     try:
