@@ -17,6 +17,9 @@ from evenstep.sources.text.token_writer import Marked
 
 # Some templates write today's date, which would make each day's run another. This is Llama 3's own.
 _TODAY = date(2024, 7, 26)
+_CODES = ("%Y", "%y", "%m", "%B", "%b", "%d", "%-d", "%A", "%a", "%H", "%M", "%S")
+_FILLED = "".join(f".replace('{code}', '{_TODAY.strftime(code)}')" for code in _CODES)
+_FIXED_DATE = "{% macro strftime_now(codes) %}{{ codes" + _FILLED + " }}{% endmacro -%}"
 _ANSWER, _QUESTION = "Answer0f3a", "Question0f3a"  # stand-ins, which no template holds
 
 
@@ -144,12 +147,13 @@ class Chat:
             return ""
 
     def _render(self, conversation: Conversation, prompts: bool = False) -> str:
+        template = self.tokenizer.get_chat_template(tools=conversation.tools)
         return self.tokenizer.apply_chat_template(
             conversation.messages,
             tools=conversation.tools,
             add_generation_prompt=prompts,
             tokenize=False,
-            strftime_now=_TODAY.strftime,
+            chat_template=_FIXED_DATE + template if "strftime_now" in template else template,
         )
 
 
