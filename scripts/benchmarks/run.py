@@ -5,6 +5,7 @@ import warnings
 from pathlib import Path
 
 import in_train
+import language
 import large
 import loading
 import remote
@@ -27,6 +28,9 @@ BENCHMARKS = {
     "batch_loss": stepping.batch_loss,
     "tokens": text.rows_of_tokens,
     "trainer": text.against_trainer,
+    "vocabulary": language.large_vocabulary,
+    "sft": language.sft,
+    "into_shards": language.into_shards,
     "lanes": text.lanes,
     "fsdp": large.fsdp,
     "saves": large.saves,
