@@ -118,8 +118,8 @@ def _trl(folder: str) -> None:
     import datasets
     import trl
 
-    # Its defaults recompute each block, and use bf16, which a CPU may emulate. Its packing is for
-    # FlashAttention, and takes several times as long without it. These rows need no padding anyway.
+    # Its defaults recompute each block, and use bf16, which a CPU may emulate. These rows need no
+    # padding, and so no packing, which it leaves to FlashAttention.
     options = _THEIRS | {"per_device_train_batch_size": 16, "assistant_only_loss": True}
     config = trl.SFTConfig(f"{folder}/out", activation_checkpointing=False, bf16=False, **options)
     chats = datasets.Dataset.from_json(f"{folder}/chats.jsonl")

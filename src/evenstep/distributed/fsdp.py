@@ -17,7 +17,7 @@ from evenstep.distributed.buffers import sync_buffers
 from evenstep.distributed.ddp import AveragingReducer, SeveralRanks
 from evenstep.distributed.ranks import HOST_TIMEOUT, Ranks
 from evenstep.distributed.strategy import NO_CONTEXT, Number, Reducer, T
-from evenstep.dtensors import local, own_rows
+from evenstep.dtensors import is_dtensor, local, own_rows
 from evenstep.modules.blocks import Blocks
 from evenstep.modules.first_weights import FirstWeights, is_on_meta
 from evenstep.modules.roots import Roots, deep_copy, parameter_names
@@ -111,7 +111,11 @@ class FSDP(SeveralRanks):
             scalars = {parameter for parameter in unit.parameters() if parameter.ndim == 0}
             for scalar in (each for each in scalars if not each.is_meta):
                 scalar.data = scalar.data.to(self.ranks.device)
+            unsharded = [p for p in unit.parameters() if not is_dtensor(p) and p not in scalars]
             fully_shard(unit, mesh=self.mesh, mp_policy=self._policy(unit), ignored_params=scalars)
+            # The parameter groups still refer to them, and would keep the whole model in memory.
+            for parameter in unsharded if fill is not None else ():
+                parameter.data = parameter.new_empty(0)
             self.turns.add(name or "the model", unit, is_block=unit is not root)
         # By default FSDP prefetches in the order of all earlier calls, which validation makes
         # differ between the ranks.

@@ -68,6 +68,12 @@ class Chat:
         encoded = self.tokenizer(
             text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )
+        if getattr(self.tokenizer, "sanitize_control_tokens", False):
+            if self._render(conversation, tokenize=True, return_dict=False) != encoded["input_ids"]:
+                raise UserError(
+                    f"{place} has a special token in a message, which {self.name} would take for "
+                    "plain text.\nRemove it, or the row."
+                )
         starts, stops = np.array(encoded["offset_mapping"]).T
         turns = [
             (int(stops.searchsorted(start, "right")), int(starts.searchsorted(stop)))
@@ -146,14 +152,14 @@ class Chat:
         except Exception:  # it may refuse a part of a conversation that it takes whole
             return ""
 
-    def _render(self, conversation: Conversation, prompts: bool = False) -> str:
+    def _render(self, conversation: Conversation, prompts: bool = False, **options: Any) -> Any:
         template = self.tokenizer.get_chat_template(tools=conversation.tools)
         return self.tokenizer.apply_chat_template(
             conversation.messages,
             tools=conversation.tools,
             add_generation_prompt=prompts,
-            tokenize=False,
             chat_template=_FIXED_DATE + template if "strftime_now" in template else template,
+            **{"tokenize": False} | options,
         )
 
 
