@@ -202,6 +202,26 @@ def speed(name: str) -> str:
     return f"{ratio:.3f}x the loop by hand ({rates_text}; the target is 0.97x)"
 
 
+def chunked_loss() -> str:
+    """Under bf16, against the whole logits in fp32."""
+    if find_spec("transformers") is None:
+        raise Skipped("transformers is not installed")
+    sizes = "+model.config={n_embd:32,n_layer:1,n_head:1,vocab_size:50000}"
+    own = [
+        "model=huggingface",
+        "model.name=gpt2",
+        "model.pretrained=false",
+        sizes,
+        "task=causal_lm",
+    ]
+    own += ["dataset=python_prose", "dataset.val=null", "batch_size=4", "schedule.length=1batch"]
+    whole = train("whole", *own, "micro_batch_size=1")["rows"][-1]
+    chunked = train("chunked", *own, *["precision=bf16"] * ON_GPU)["rows"][-1]
+    for name in ("train/loss", "train/grad_norm"):
+        assert abs(chunked[name] / whole[name] - 1) < 0.05, (chunked, whole)
+    return f"the loss and the gradient's norm agree, and perf/mfu is {chunked.get('perf/mfu')}"
+
+
 def compiles(*overrides: str) -> str:
     if not ON_GPU:  # generating code for a CPU takes minutes, and shows nothing of a GPU's
         torch.compile = partial(torch.compile, backend="aot_eager")
@@ -249,6 +269,7 @@ CHECKS: dict[str, Callable[[], str]] = {
     "exact on 1 and 3 ranks, bf16": partial(
         agree, [*EXACT, "precision=bf16"], [*EXACT, "precision=bf16", *SHARING, "launch.nproc=3"]
     ),
+    "the loss in chunks": chunked_loss,
     "resume": partial(resumes, "model.dropout=0.2", "ema_decay=0.9"),
     "resume, fp16 and AdamW": partial(resumes, "precision=fp16", "optimizer=adamw"),
     "bf16, TF32": partial(learns, "precision=bf16", "augment=cutout", "tf32=true"),

@@ -13,7 +13,6 @@ model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 parent:
   take: weights
-keep_in_eval: [""]  # the whole model: with dropout it would differ from its reference at once
 checkpoint:
   only_trained: true
 batch_size: 16

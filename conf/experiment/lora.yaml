@@ -1,5 +1,6 @@
 # @package _global_
 # LoRA on distilgpt2, with packed documents. For your own, add dataset=tokens dataset.root=PATH.
+# Another kind of model needs other layers, such as model.lora.target_modules=all-linear.
 defaults:
   - override /dataset: python_prose
   - override /model: huggingface

@@ -150,7 +150,15 @@ def _with_adapters(
         prefix = model.base_model_prefix if task else ""
         if layers := {key.rpartition(".")[0] for key in drawn if key.startswith(prefix)}:
             defaults["modules_to_save"] = sorted(layers)
-    return peft.get_peft_model(model, peft.LoraConfig(**defaults | lora))
+    try:
+        return peft.get_peft_model(model, peft.LoraConfig(**defaults | lora))
+    except ValueError as error:
+        if "target" not in str(error).lower():
+            raise
+        raise UserError(
+            f"model.lora does not fit the model: {error}\nName its layers, or take them all "
+            "with ++model.lora.target_modules=all-linear"
+        ) from error
 
 
 def _set_special_tokens(
@@ -178,9 +186,12 @@ def _set_special_tokens(
 def _check_vocabulary(name: str, size: int, tokenizer: str) -> None:
     tokens = len(load_tokenizer(tokenizer))
     if not 0.9 * size <= tokens <= size:  # many models pad their embeddings a little
+        fix = f"Set dataset.tokenizer={name}"
+        if tokenizer.startswith("ids:"):  # which names no tokenizer, but what token files hold
+            fix = "Make the files again with its tokenizer, or set model.pretrained=false"
         raise UserError(
             f"dataset.tokenizer={tokenizer} has {tokens:,} tokens, but {name} was trained on "
-            f"{size:,}.\nSet dataset.tokenizer={name}, or model.tokenizer=null if you mean it."
+            f"{size:,}.\n{fix}, or model.tokenizer=null if you mean it."
         )
 
 

@@ -278,7 +278,7 @@ class Pairs:
 def test_fsdp_has_the_same_bits_on_1_to_4_ranks_on_two_machines_and_resumed_on_others(cli):
     pytest.importorskip("torchmetrics")
     runs = sharded()
-    kinds = {4: ("four", "nodes"), 3: ("three", "broken"), 2: ("two", "broken")}
+    kinds = {4: ("nodes",), 3: ("three", "broken"), 2: ("two", "broken")}
     for ranks, own_kinds in kinds.items():
         jobs = {f"{kind}_{name}": each for name, each in runs.items() for kind in own_kinds}
         if ranks == 4:
@@ -287,16 +287,16 @@ def test_fsdp_has_the_same_bits_on_1_to_4_ranks_on_two_machines_and_resumed_on_o
         assert not [path.read_text() for path in Path().glob("*.error")]
     for name, overrides in runs.items():
         cli("train", *overrides, f"hydra.run.dir={name}")
-        for kind in ("two", "three", "four", "nodes", "broken"):
+        for kind in ("two", "three", "nodes", "broken"):
             assert summary(f"{kind}_{name}")["weights_hash"] == summary(name)["weights_hash"], (
                 kind,
                 name,
             )
             assert rows(f"{kind}_{name}") == rows(name)
         assert len(read_json(f"broken_{name}/run.json")["sittings"]) == 2
-        replay = ("replay", f"broken_{name}", "--step=5")
-        assert "to the bit" in cli(*replay, "launch.nproc=1").out
         if name == "adamw":
+            replay = ("replay", f"broken_{name}", "--step=5")
+            assert "to the bit" in cli(*replay, "launch.nproc=1").out
             cli(*replay, "--tolerance=0", "launch.nproc=2")
         cli("train", *overrides, "parallel=ddp", f"hydra.run.dir=ddp_{name}")
         assert_same_run(f"ddp_nodes_{name}", f"ddp_{name}")

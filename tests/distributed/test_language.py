@@ -13,7 +13,13 @@ from toys.ranks import own_on_ranks
 pytest.importorskip("transformers")
 pytest.importorskip("peft")
 
-RUN = ("model.name=base", "launch.device=cpu", "loader.workers=0", "schedule.log_every=1batch")
+RUN = (
+    "accept=[sums]",
+    "model.name=base",
+    "launch.device=cpu",
+    "loader.workers=0",
+    "schedule.log_every=1batch",
+)
 RUN += (
     "optimizer=sgd",
     "optimizer.lr=0.05",
@@ -47,7 +53,7 @@ def test_weights_that_stay_in_their_files_give_the_model_that_is_loaded_whole(ki
 @pytest.mark.slow
 def test_two_ranks_give_the_losses_of_one(cli):
     chat_tokenizer("base")
-    tiny_model("base", dtype=torch.bfloat16, vocab_size=50_000)  # so the loss goes in chunks
+    tiny_model("base", dtype=torch.bfloat16, vocab_size=50_000)  # so that the loss goes in chunks
     write_rows(
         "chats.jsonl",
         [{"messages": turns(f"{n}?", "yes " * n), "text": "ab" * n} for n in range(1, 30)],

@@ -166,6 +166,7 @@ def test_a_pretrained_model_refuses_another_vocabulary(cli, refused):
     plan += "dataset.context=8", "batch_size=2"
     fix = f"dataset.tokenizer={Path('tiny').absolute()}"
     assert f"Set {fix}" in refused(*plan)
+    assert "target_modules=all-linear" in refused(*plan, fix, "model.lora={target_modules:[q]}")
     assert f"by {fix}" in cli(*plan, fix).out
 
 

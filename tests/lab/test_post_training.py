@@ -150,6 +150,8 @@ def test_dpo_from_an_earlier_run_keeps_that_reference_once_and_outlives_the_run(
     cli("train", *sft, f"model.lora={lora}", "schedule.length=3batches", "hydra.run.dir=sft")
     tuned = evenstep.load("sft", "last")
     run = (*dpo(), f"model.lora={lora}", "parent.run=sft", STOPS)
+    if lora != "null":
+        assert "such as its model.lora" in refused(*run, "model.lora=null")
     cli(*run, "hydra.run.dir=run")
     assert column("run", "train/loss")[0] == pytest.approx(math.log(2))
     if lora == "null":

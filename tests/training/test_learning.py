@@ -161,6 +161,9 @@ def test_an_option_reaches_the_forward_pass_and_trains_to_nearly_the_same_weight
 
 @pytest.mark.slow
 def test_the_gpu_check_passes_on_whatever_device_there_is():
-    Process(sys.executable, ROOT / "scripts/gpu_check.py").finish(seconds=600)
+    """A check of each kind. The tests in `distributed/` do what those on several ranks do."""
+    names = ["default run", "one rank", "BatchNorm over", "dropout", "chunks", "resume", "TF32"]
+    names += ["clipping", "loader", "no waiting", "resnet18"]
+    Process(sys.executable, ROOT / "scripts/gpu_check.py", *names).finish(seconds=600)
     report = Path("gpu-check.md").read_text()
-    assert report.count("| passed |") >= 16 and "x the loop by hand" in report
+    assert report.count("| passed |") >= 12 and "x the loop by hand" in report

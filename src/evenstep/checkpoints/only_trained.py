@@ -66,9 +66,13 @@ def completed(saved: Mapping[str, Any], modules: Mapping[str, nn.Module]) -> dic
             continue
         own, parts = module.state_dict(), _copies(state, owner)
         for name, digest in left_out.items():
-            if name in own:
-                own[name] = first_value(module, name, own[name])
-            if name not in own or own[name].is_meta or tensor_hash(whole(own[name])) != digest:
+            if name not in own:
+                raise SharedError(
+                    f"the checkpoint is of a {owner} with {name}, and this one has no such "
+                    "weight.\nUse the same keys under `model` as that run, such as its model.lora."
+                )
+            own[name] = first_value(module, name, own[name])
+            if own[name].is_meta or tensor_hash(whole(own[name])) != digest:
                 raise SharedError(
                     f"the checkpoint holds only trained weights, and the {owner}'s frozen {name} "
                     "is not the one that it was trained with.\nUse the same pretrained weights, "

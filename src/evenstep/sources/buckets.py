@@ -49,6 +49,7 @@ class Buckets:
             bounds.append(min(bounds[-1] + budget // longest, len(lengths)))
             padded += longest * (bounds[-1] - bounds[-2])
         self._bounds = np.array(bounds)
+        self.lengths = lengths[self._order[self._bounds[:-1]]]  # of each one's longest item
         self.tokens_per_record = round(int(lengths.sum()) / len(self))
         self.plan_notes = [
             f"A record is a bucket of up to {budget:,} tokens. {len(lengths):,} items fill "
