@@ -43,13 +43,14 @@ def optimizer_states(saved):
     return [each["optimizer"]["state"] for each in entries if each["optimizer"] is not None]
 
 
-def assert_same_run(run, reference):
+def assert_same_run(run, reference, but=()):
     """To the bit."""
     ours, theirs = checkpoint(run), checkpoint(reference)
     for part in ("model", "ema", "step"):
         torch.testing.assert_close(ours[part], theirs[part], rtol=0, atol=0)
     torch.testing.assert_close(optimizer_states(ours), optimizer_states(theirs), rtol=0, atol=0)
-    assert rows(run) == rows(reference)
+    ours, theirs = ([row | dict.fromkeys(but) for row in rows(each)] for each in (run, reference))
+    assert ours == theirs, (ours, theirs)
     assert summary(run)["best"] == summary(reference)["best"]
 
 

@@ -27,12 +27,14 @@ def test_training_goes_on_during_a_save_which_still_holds_its_own_step(cli, monk
     cli("train", *overrides, "checkpoint.background=false", "hydra.run.dir=waiting")
     save, steps = torch.save, []
 
-    def slow(state, file):
+    def slow(state, file, **options):
+        if not isinstance(state, dict):  # a tensor is being pickled
+            return save(state, file, **options)
         give_up = time.monotonic() + 20
         while Events.step < min(state["step"] + 2, 8) and time.monotonic() < give_up:
             time.sleep(0.001)
         steps.append((state["step"], Events.step))
-        save(state, file)
+        return save(state, file)
 
     monkeypatch.setattr(torch, "save", slow)
     cli("train", *overrides, RUN)

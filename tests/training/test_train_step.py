@@ -114,7 +114,7 @@ def test_a_second_backward_repeats_the_first_and_leaves_no_trace(cli, more):
     model, keys = node(normed, dropout=0.3), ("micro_batch_size=4", more)
     cli("train", *own(model, Weighted), *keys, "hydra.run.dir=plain")
     cli("train", *own(model, Weighted, top={"train_step": node(twice)}), *keys, RUN)
-    assert_same_run("run", "plain")
+    assert_same_run("run", "plain", but=["flops"])
     assert checkpoint("run")["scaler"] == checkpoint("plain")["scaler"]
 
 

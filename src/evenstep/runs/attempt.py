@@ -172,7 +172,7 @@ def _plan_and_check(
         if ranks.is_rank_zero and resume.checkpoint is not None:
             resume.notes += check_checkpoint(experiment, folder, resume, data)
             # As it was first estimated, so that the rows are those of an unbroken run.
-            findings = Findings(flops_per_record=folder.read("plan").get("flops_per_record"))
+            findings = Findings(flops_per_record=resume.checkpoint["tracker"].get("flops"))
             plan = summarize(experiment, findings)
         elif ranks.is_rank_zero:
             findings = check_before_training(experiment)

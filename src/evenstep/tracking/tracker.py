@@ -106,7 +106,12 @@ class Tracker:
             self._each_logger(lambda logger: logger.finish(summary))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"last": self.last, "seconds": self.throughput.seconds, "pending": self.pending}
+        return {
+            "last": self.last,
+            "seconds": self.throughput.seconds,
+            "pending": self.pending,
+            "flops": self.throughput.flops_per_record,  # which a resume is built with
+        }
 
     def load_state_dict(self, state: dict[str, Any], weights_hash: str | None) -> None:
         self.weights_hash = weights_hash
