@@ -114,7 +114,7 @@ class FSDP(SeveralRanks):
             unsharded = [p for p in unit.parameters() if not is_dtensor(p) and p not in scalars]
             fully_shard(unit, mesh=self.mesh, mp_policy=self._policy(unit), ignored_params=scalars)
             # The parameter groups still refer to them, and would keep the whole model in memory.
-            for parameter in unsharded if fill is not None else ():
+            for parameter in unsharded:
                 parameter.data = parameter.new_empty(0)
             self.turns.add(name or "the model", unit, is_block=unit is not root)
         # By default FSDP prefetches in the order of all earlier calls, which validation makes
