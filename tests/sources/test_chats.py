@@ -190,8 +190,8 @@ def test_a_tool_call_bears_a_loss_and_the_tools_answer_does_not():
     )
     call = {"role": "assistant", "tool_calls": [{"function": {"arguments": '{"x": 1}'}}]}
     messages = [*turns("a"), call, {"role": "tool", "content": "2"}, turns("", "b")[1]]
-    (text,) = texts([{"messages": messages, "tools": [{"name": "f"}]}])
-    assert text.startswith('[{"name": "f"}]')
+    (text,) = texts([{"messages": messages, "tools": [{"default": None}]}])
+    assert text.startswith('[{"default": null}]')
     assert re.findall("«(.*?)<", text) == ['{"arguments": {"x": 1}}', "b"]
 
 

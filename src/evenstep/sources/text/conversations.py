@@ -104,7 +104,7 @@ def in_context(row: Row, messages: list[Message]) -> Conversation:
     has_system = bool(messages) and messages[0]["role"] == "system"
     if not has_system and (system := row.text("system")):
         messages = [{"role": "system", "content": system}, *messages]
-    return Conversation(messages, _without_nulls(row.items("tools")) or None)
+    return Conversation(messages, row.items("tools") or None)
 
 
 def messages_of(items: list[Any], place: str) -> list[Message]:
@@ -130,7 +130,8 @@ def _exchange(row: Row, prompts: Sequence[str], answer: str) -> list[Message]:
 
 
 def _message(item: Any, place: str) -> Message:
-    message = _without_nulls(item) if isinstance(item, dict) else {}
+    fields = item.items() if isinstance(item, dict) else ()
+    message = {key: value for key, value in fields if value is not None}
     role = message.pop("from", None) or message.get("role")
     if role is None:
         raise UserError(
@@ -153,10 +154,3 @@ def _message(item: Any, place: str) -> Message:
 
 def _is_text_part(part: Any) -> bool:
     return isinstance(part, dict) and isinstance(part.get("text"), str)
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives each object the keys of all the others."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value

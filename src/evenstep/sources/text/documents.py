@@ -41,7 +41,8 @@ class Documents:
         place = row.get(PLACE) or place
         cells = {key: row[column] for key, column in self.source.columns.items() if column in row}
         if self.tokenize_row is not None:
-            whole = Row(json.loads(row[WHOLE]) if row.get(WHOLE) else row, place)
+            typed = {column: _without_nulls(cell) for column, cell in row.items()}
+            whole = Row(json.loads(row[WHOLE]) if row.get(WHOLE) else typed, place)
             return [Document(place, cells, marked) for marked in self.tokenize_row(whole)]
         if len(prompts := [key for key in cells if key.startswith("prompt_column")]) > 1:
             parts = Row({self.source.columns[key]: cells.pop(key) for key in prompts}, place)
@@ -68,3 +69,10 @@ class Documents:
             for number, cells in enumerate(zip(*block.values(), strict=True), start):
                 row = dict(zip(block, cells, strict=True))
                 yield from self.of_row(row, f"{label}, row {number}")
+
+
+def _without_nulls(cell: Any) -> Any:
+    """Parquet gives each object the keys of all the others."""
+    if isinstance(cell, dict):
+        return {key: _without_nulls(value) for key, value in cell.items() if value is not None}
+    return list(map(_without_nulls, cell)) if isinstance(cell, list) else cell

@@ -109,20 +109,16 @@ def tokens(
             names = listed(path.name for path in paths)
             return rows_of(files, [f"dataset.{split} is the {len(files):,} tokens of {names}."])
 
-    columns = {"text_column": text_column}
-    columns |= {"prompt_column" + f".{n}" * bool(n): column for n, column in enumerate(prompts)}
     is_chat = messages_column is not None
-    columns = ({} if is_chat else columns) | (
-        {"group_column": group_column} if group_column else {}
-    )
+    columns = {} if is_chat else _text_columns(text_column, prompts)
+    if group_column:
+        columns["group_column"] = group_column
     options = TextOptions(header, delimiter, encoding, quoting=quoting)
     source = Source(name, root, subset, splits, columns, split_column, options, is_chat)
     texts = Documents(source, split, own)
     if messages_column is not None:
-        chat, layout = (
-            Chat(own, tokenizer),
-            ConversationColumns(messages_column, prompts, text_column),
-        )
+        chat = Chat(own, tokenizer)
+        layout = ConversationColumns(messages_column, prompts, text_column)
         rules = f"{layout} {chat.identity}"
         texts = Documents(source, split, own, partial(_conversation, chat, layout), rules)
     notes = [f"dataset.{split} is read from {source.label(split)}."]
@@ -139,6 +135,11 @@ def tokens(
         return None
     notes.insert(1, f"The tokens of dataset.{split} are in {tokenized.folder}.")
     return rows_of(tokenized, notes)
+
+
+def _text_columns(text: str, prompts: list[str]) -> dict[str, str]:
+    keys = (f"prompt_column.{n}" if n else "prompt_column" for n in range(len(prompts)))
+    return {"text_column": text, **dict(zip(keys, prompts, strict=True))}
 
 
 def _conversation(chat: Chat, columns: ConversationColumns, row: Row) -> list[Marked]:
