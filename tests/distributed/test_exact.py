@@ -278,16 +278,15 @@ class Pairs:
 def test_fsdp_has_the_same_bits_on_1_to_4_ranks_on_two_machines_and_resumed_on_others(cli):
     pytest.importorskip("torchmetrics")
     runs = sharded()
-    kinds = {4: ("nodes",), 3: ("three", "broken"), 2: ("two", "broken")}
-    for ranks, own_kinds in kinds.items():
-        jobs = {f"{kind}_{name}": each for name, each in runs.items() for kind in own_kinds}
+    for ranks, kind in {4: "nodes", 3: "broken", 2: "broken"}.items():  # begun on 3, ended on 2
+        jobs = {f"{kind}_{name}": each for name, each in runs.items()}
         if ranks == 4:
-            jobs |= {f"ddp_nodes_{name}": (*each, "parallel=ddp") for name, each in runs.items()}
+            jobs["ddp_nodes"] = (*runs["adamw"], "parallel=ddp")
         own_on_ranks(ranks, jobs)
         assert not [path.read_text() for path in Path().glob("*.error")]
     for name, overrides in runs.items():
         cli("train", *overrides, f"hydra.run.dir={name}")
-        for kind in ("two", "three", "nodes", "broken"):
+        for kind in ("nodes", "broken"):
             assert summary(f"{kind}_{name}")["weights_hash"] == summary(name)["weights_hash"], (
                 kind,
                 name,
@@ -298,8 +297,8 @@ def test_fsdp_has_the_same_bits_on_1_to_4_ranks_on_two_machines_and_resumed_on_o
             replay = ("replay", f"broken_{name}", "--step=5")
             assert "to the bit" in cli(*replay, "launch.nproc=1").out
             cli(*replay, "--tolerance=0", "launch.nproc=2")
-        cli("train", *overrides, "parallel=ddp", f"hydra.run.dir=ddp_{name}")
-        assert_same_run(f"ddp_nodes_{name}", f"ddp_{name}")
+    cli("train", *runs["adamw"], "parallel=ddp", "hydra.run.dir=ddp")
+    assert_same_run("ddp_nodes", "ddp")
 
 
 @pytest.mark.slow

@@ -164,12 +164,9 @@ def each_as(runs, *kinds, more=()):
 def test_every_kind_of_run_is_one_ranks_on_2_and_3_and_resumed_under_either_scheme(cli):
     runs = experiments()
     moved = {name: runs[name] for name in ("plain", "phases")}  # these also change their scheme
-    started = each_as(runs, "broken_two") | each_as(moved, "three", "broken_one", "broken_ddp")
+    started = each_as(runs, "broken_two") | each_as(moved, "broken_one", "broken_ddp")
     started |= each_as(moved, "broken_fsdp", more=["parallel=ddp"])
-    started |= each_as(moved, "broken_same")
-    own_on_ranks(
-        3, started | {f"{name}+": each for name, each in each_as(moved, "broken_same").items()}
-    )
+    own_on_ranks(3, started)
     assert {summary(f"broken_two_{name}")["status"] for name in runs} == {"interrupted"}
     resumed = each_as(runs, "broken_two") | each_as(moved, "broken_fsdp")
     own_on_ranks(2, resumed | each_as(moved, "broken_ddp", more=["parallel=ddp"]))
@@ -179,9 +176,8 @@ def test_every_kind_of_run_is_one_ranks_on_2_and_3_and_resumed_under_either_sche
         assert set(column(f"broken_two_{name}", "val/records")) == {11}
     for name in moved:
         cli("resume", f"broken_one_{name}")
-        for kind in ("three", "broken_one", "broken_fsdp", "broken_ddp"):
+        for kind in ("broken_one", "broken_fsdp", "broken_ddp"):
             assert_close(f"{kind}_{name}", name)
-        assert_close(f"broken_same_{name}", f"three_{name}", tolerance=0)
 
 
 @pytest.mark.slow

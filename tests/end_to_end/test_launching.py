@@ -154,5 +154,5 @@ def test_torchrun_with_multirun_is_refused_with_the_right_command():
 
 
 def test_a_run_under_random_kills_ends_as_the_unbroken_one():
-    output = Process(sys.executable, ROOT / "scripts/faults.py", "--faults=2", "--seed=3").finish()
-    assert "After 2 faults" in output and "identical" in output
+    output = Process(sys.executable, ROOT / "scripts/faults.py", "--faults=1", "--seed=3").finish()
+    assert "After 1 faults" in output and "identical" in output

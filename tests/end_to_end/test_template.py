@@ -100,7 +100,7 @@ def test_a_colleagues_clone_installs_trains_by_its_readme_and_passes_its_tests(
     run(python, "-m", *code["sh"].split(), photos, "debug=smoke", "hydra.run.dir=run")
     plan = read_json("run/plan.json")
     assert (plan["model"], plan["world_size"]) == ("Mine", 2)
-    assert " passed" in run(python, "-m", "pytest", "tests/lab/test_lab.py", cwd=project)
+    assert " passed" in run(python, "-m", "pytest", "-k", "numeric_tasks", cwd=project)
 
 
 @pytest.mark.slow

@@ -70,7 +70,8 @@ def test_curves_line_up_by_records_and_switch_to_steps(cli, open_page):
             float(each.get_attribute("d").split("L")[-1].split(",")[0]) for each in curves.all()
         ]
 
-    for axis in ("records", "epochs"):
+    assert not page.get_by_role("button", name="tokens").count()
+    for axis in ("records", "epochs", "FLOPs"):
         page.get_by_role("button", name=axis, exact=True).click()
         assert ends()[0] == ends()[1]
     page.get_by_role("button", name="steps").click()

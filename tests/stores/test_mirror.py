@@ -142,7 +142,13 @@ def test_a_checkpoint_that_takes_ten_timeouts_to_move_is_mirrored_and_resumed(
     cli, store, monkeypatch
 ):
     monkeypatch.setenv("EVENSTEP_STORE_TIMEOUT", "2")
-    train = ("train", *own(wide), "optimizer.lr=1e-5", "schedule.checkpoint_every=never")
+    train = (
+        "train",
+        *own(wide),
+        "optimizer.lr=1e-5",
+        "schedule.checkpoint_every=never",
+        "dataset.val=null",
+    )
     store.rate, started = 60_000, time.monotonic()
     assert "Waiting for the upload" in cli(*train, f"checkpoint.remote={store.url}/a", RUN).out
     assert Path("run/checkpoints/last.pt").stat().st_size / store.rate > 10 * 2
@@ -194,3 +200,22 @@ def test_a_mirror_gets_only_the_runs_own_files_and_code_only_if_asked(cli, store
     del sys.modules[f"hook{asked}"]
     leaks = [key for key, content in objects(store).items() if b"private" in content]
     assert leaks == ["a/code/hookTrue.py"] * asked
+
+
+class Anchored(torch.nn.Module):
+    def __init__(self, start_model):
+        super().__init__()
+        self.start_model = start_model
+
+    def loss(self, model, batch):
+        return (model(batch[0]) - self.start_model(batch[0]) - 1).square().sum(), len(batch[0])
+
+
+def test_a_tasks_start_model_is_mirrored_with_the_checkpoints(cli, store):
+    cli("train", *own(), "hydra.run.dir=parent")
+    train = ("train", *own(task=Anchored), "parent.run=parent", "parent.take=weights")
+    cli(*train, "optimizer.lr=0.01", f"checkpoint.remote={store.url}/a", RUN)
+    shutil.rmtree("parent")
+    cli("resume", f"{store.url}/a", "schedule.length=10batches", "hydra.run.dir=again")
+    cli("resume", "run", "schedule.length=10batches", "checkpoint.remote=null")
+    assert_same_run("again", "run")

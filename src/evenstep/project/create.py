@@ -16,7 +16,7 @@ from evenstep.project.pin import pin_of_this_engine
 _CARRIED = (
     *("Makefile", "LICENSE", ".gitignore", ".pre-commit-config.yaml", ".github"),
     *("scripts/torchrun.sh", "scripts/slurm.sh", "tests/conftest.py", "tests/lab"),
-    *(f"tests/support/{name}.py" for name in ("__init__", "files", "runs", "texts")),
+    *(f"tests/support/{name}.py" for name in ("__init__", "chats", "files", "runs", "texts")),
 )
 _TEXT = (".py", ".yaml", ".toml", ".md", ".sh")
 _IMPORTED = {"evenstep", "hydra", "numba", "numpy", "omegaconf", "pytest", "timm", "torch", "tqdm"}
