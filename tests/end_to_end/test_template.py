@@ -101,6 +101,7 @@ def test_a_colleagues_clone_installs_trains_by_its_readme_and_passes_its_tests(
     plan = read_json("run/plan.json")
     assert (plan["model"], plan["world_size"]) == ("Mine", 2)
     assert " passed" in run(python, "-m", "pytest", "-k", "numeric_tasks", cwd=project)
+    assert "passed" in run(sys.executable, "-m", "ruff", "check", ".", cwd=project)
 
 
 @pytest.mark.slow
