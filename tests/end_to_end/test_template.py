@@ -69,7 +69,9 @@ def test_an_installed_copy_trains_and_stamps_what_a_clone_stamps(cli, origin):
         commit = run("git", "rev-parse", "HEAD", cwd="repo").strip()
         assert f'"evenstep @ {source}@{commit}"' in pyproject
     assert Path("installed/birds/engine").exists() == (origin == "wheel")
-    assert not re.search(r'"evenstep(\[\w+\])?"', pyproject)  # which would ask PyPI
+    requirements = pyproject.partition("\n[tool.")[0]
+    assert '"evenstep[dev] @ ' in requirements
+    assert not re.search(r'"evenstep(\[\w+\])?"', requirements)  # which would ask PyPI
     of_the_pin = ("pyproject.toml", "engine", ".evenstep-base.json.xz")
     for name in installed.keys() | cloned.keys():
         assert name.parts[0] in of_the_pin or installed[name] == cloned[name], name
