@@ -38,9 +38,10 @@ class OwnLoss:
                 "by dataset.label_column or dataset.target_column, or with augment=mask_tokens."
             )
         records = len(next(value for value in inputs.values() if torch.is_tensor(value)))
-        if getattr(model.config, "ctc_loss_reduction", None) == "sum" and _is_ctc(model, inputs):
+        is_ctc = _is_ctc(model, inputs)
+        if is_ctc and model.config.ctc_loss_reduction == "sum":
             return output.loss, records, None, None
-        labels = None if _is_ctc(model, inputs) else _counted_labels(model, inputs.get("labels"))
+        labels = None if is_ctc else _counted_labels(model, inputs.get("labels"))
         weight = records if labels is None else (labels != IGNORED).sum()
         return *from_mean(output.loss, weight), output.get("logits"), labels
 

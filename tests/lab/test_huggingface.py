@@ -2,7 +2,6 @@
 
 import json
 import random
-import signal
 from pathlib import Path
 
 import pytest
@@ -11,7 +10,7 @@ import torch
 import evenstep
 from evenstep.sources import tokens
 from support.files import put
-from support.runs import assert_same_run, checkpoint, column, recipe, summary
+from support.runs import assert_same_run, checkpoint, column, recipe, stops_broken_at, summary
 from support.texts import word_tokenizer
 
 from evenstep_lab.huggingface import CausalLM, transformers_model
@@ -111,12 +110,6 @@ def test_the_losses_are_those_of_hugging_faces_trainer(cli):
     assert column("run", "train/loss") == pytest.approx(list(map(float, losses)), abs=1e-5)
 
 
-class StopOnce:
-    def after_step(self, context):
-        if context.step == 3 and context.folder.name == "broken":
-            signal.raise_signal(signal.SIGTERM)
-
-
 @pytest.mark.slow
 def test_lora_saves_only_what_it_trains_resumes_and_exports(cli, refused):
     overrides = (
@@ -132,7 +125,7 @@ def test_lora_saves_only_what_it_trains_resumes_and_exports(cli, refused):
         "task.prompts=[w1]",
         "ema_decay=0.5",
     )
-    overrides += (f"+callbacks.stop._target_={__name__.removeprefix('tests.')}.StopOnce",)
+    overrides += stops_broken_at(3)
     assert "1,024 trainable" in cli("train", *overrides, "hydra.run.dir=run").out
     assert all("lora" in name for name in [*checkpoint("run")["model"], *checkpoint("run")["ema"]])
     assert Path("run/media/samples/00000006.txt").read_text().startswith("w1")

@@ -4,7 +4,6 @@ import copy
 import json
 import math
 import shutil
-import signal
 from pathlib import Path
 
 import pytest
@@ -14,7 +13,7 @@ from torch.nn import functional
 import evenstep
 from evenstep.sources import tokens
 from support.chats import TEMPLATES, TINY, chat_tokenizer, tiny_model, turns, write_rows
-from support.runs import assert_same_run, checkpoint, column, recipe, summary
+from support.runs import assert_same_run, checkpoint, column, recipe, stops_broken_at, summary
 
 from evenstep_lab import chunked_loss
 from evenstep_lab.huggingface import CausalLM, transformers_model
@@ -30,15 +29,6 @@ TALKS = [turns("Hi", "Héllo", "Héllo", "Bye"), turns("One and one?", "2"), tur
 PAIRS = [
     {"prompt": f"{n} is", "chosen": " a number" * (n % 2 + 1), "rejected": " no"} for n in range(6)
 ]
-
-
-class StopOnce:
-    def after_step(self, context):
-        if context.step == 2 and context.folder.name == "broken":
-            signal.raise_signal(signal.SIGTERM)
-
-
-STOPS = f"+callbacks.stop._target_={__name__.removeprefix('tests.')}.StopOnce"
 
 
 def by_hand(tokenizer, talk, end):
@@ -149,7 +139,7 @@ def test_dpo_from_an_earlier_run_keeps_that_reference_once_and_outlives_the_run(
     sft = (recipe("sft"), *RUN, "dataset.root=chats.jsonl", "dataset.context=80", "batch_size=1")
     cli("train", *sft, f"model.lora={lora}", "schedule.length=3batches", "hydra.run.dir=sft")
     tuned = evenstep.load("sft", "last")
-    run = (*dpo(), f"model.lora={lora}", "parent.run=sft", STOPS)
+    run = (*dpo(), f"model.lora={lora}", "parent.run=sft", *stops_broken_at(2))
     if lora != "null":
         assert "such as its model.lora" in refused(*run, "model.lora=null")
     cli(*run, "hydra.run.dir=run")

@@ -1,6 +1,7 @@
 """Reads what a run left behind, without the code under test."""
 
 import json
+import signal
 from pathlib import Path
 
 import pytest
@@ -64,3 +65,17 @@ def recipe(name):
     if not (ROOT / f"conf/experiment/{name}.yaml").exists():
         pytest.skip(f"this project has no recipe {name}")
     return f"experiment={name}"
+
+
+class StopBroken:
+    def __init__(self, step):
+        self.step = step
+
+    def after_step(self, context):
+        if context.step == self.step and context.folder.name == "broken":
+            signal.raise_signal(signal.SIGTERM)
+
+
+def stops_broken_at(step):
+    """Overrides that interrupt a run whose folder is named `broken`, and no other."""
+    return "+callbacks.stop._target_=support.runs.StopBroken", f"+callbacks.stop.step={step}"

@@ -21,7 +21,8 @@ from evenstep.checks.samples import Sample, read_sample, spread_over
 from evenstep.config.experiment import Experiment
 from evenstep.config.instantiate import target_of
 from evenstep.config.trial import Trial
-from evenstep.containers import map_tensors
+from evenstep.containers import tensors_in
+from evenstep.modules.roots import parameter_names
 from evenstep.samplers import ByLength
 from evenstep.sources.kinds import is_iterable, unwrapped
 from evenstep.sources.text.token_rows import TokenRows
@@ -57,11 +58,7 @@ def _counts(experiment: Experiment, trial: Trial, sample: Sample, times: int) ->
     has_norm = any(isinstance(module, BATCH_NORMS) for module in experiment.model.modules())
     size = max(experiment.pipeline.stream.slicing.group_size, 2 if has_norm else 1)
     grouping, counts = experiment.grouping, []
-    copies = {
-        name: copy
-        for prefix, root in trial.roots.items()
-        for name, copy in root.named_parameters(prefix, remove_duplicate=False)
-    }
+    copies = {names[0]: copy for copy, names in parameter_names(trial.roots).items()}
     trial.modes.train()
     for number in range(times):
         slots = [(number * size + n) % len(sample.records) for n in range(size)]
@@ -100,12 +97,12 @@ class _Training(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         before = self.forward.get_total_flops()
         result = func(*args, **(kwargs or {}))
-        operands = [each for each in _tensors((args, kwargs)) if each in self._needs_gradient]
+        operands = [each for each in tensors_in((args, kwargs)) if each in self._needs_gradient]
         flops = _own_formula(func, args) or self.forward.get_total_flops() - before
         self.flops += flops * (1 + min(sum(each.ndim > 1 for each in operands), 2))
         if operands and func is not torch.Tensor.detach:
             written = args[0] if func is torch.Tensor.__setitem__ else result
-            floats = (each for each in _tensors(written) if each.is_floating_point())
+            floats = (each for each in tensors_in(written) if each.is_floating_point())
             self._needs_gradient.update(dict.fromkeys(floats))
         return result
 
@@ -118,9 +115,3 @@ def _own_formula(func: Any, args: Any) -> int:
         weights = args[2] if isinstance(args[2], list) else args[3]  # a packed sequence has sizes
         return 2 * math.prod(args[0].shape[:-1]) * sum(w.numel() for w in weights if w.ndim == 2)
     return 0
-
-
-def _tensors(value: Any) -> list[torch.Tensor]:
-    found: list[torch.Tensor] = []
-    map_tensors(value, lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
-    return found

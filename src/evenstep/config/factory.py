@@ -266,10 +266,10 @@ class Factory:
             return DDP(ranks, settings.syncs_batchnorm, settings.find_unused_parameters)
         return Strategy(ranks)
 
-    def spare_batch(self, pipeline: Pipeline) -> Loaded:
-        """For a rank that must take a pass, and has had no records yet."""
+    def spare_batch(self, pipeline: Pipeline, count: int | None = None) -> Loaded:
+        """For a trial, or a rank that must take a pass and has had no records yet."""
         with closing(self.loader(pipeline.feed)) as loader:
-            return next(iter(loader.batches([first_records(pipeline)])))
+            return next(iter(loader.batches([first_records(pipeline, count)])))
 
     def optimizer_specs(self) -> dict[str, OptimizerSpec]:
         return read_specs(self._node("optimizer"), self._node("optimizers"))

@@ -18,7 +18,7 @@ from evenstep.modules.first_weights import is_on_meta
 from evenstep.modules.modes import Modes
 from evenstep.modules.roots import deep_copy, named_modules, roots_of
 from evenstep.rng import preserved_generators, seed_globals
-from evenstep.training.pipeline import Pipeline, first_records
+from evenstep.training.pipeline import Pipeline
 from evenstep.training.task import Task, TaskForward, checked_task, module_of
 
 
@@ -128,9 +128,7 @@ def _copy_by_blocks(
 
 
 def trial_forward(trial: Trial, pipeline: Pipeline, count: int | None, sets_modes: bool) -> None:
-    loader = trial.factory.loader(pipeline.feed)
-    ((_, batch),) = loader.batches([first_records(pipeline, count)])
-    loader.close()
+    _, batch = trial.factory.spare_batch(pipeline, count)
     trial.losses(batch, sets_modes=sets_modes)
 
 

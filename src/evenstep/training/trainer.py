@@ -273,9 +273,8 @@ class Trainer:
         with self._saving_on_failure(), self.tracker.throughput.paused():
             sync_buffers(self.forward, self.ranks)
             models = models_to_score(self.model, self.ema)
-            if (
-                self.strategy.is_sharded
-            ):  # its thread needs the process group, which `metrics` hides
+            # A save's thread needs the process group, which `metrics` hides.
+            if self.strategy.is_sharded:
                 self.saver.join()
             with self.in_eval_mode():
                 for validation in self.validations:

@@ -41,8 +41,7 @@ class Documents:
         place = row.get(PLACE) or place
         cells = {key: row[column] for key, column in self.source.columns.items() if column in row}
         if self.tokenize_row is not None:
-            typed = {column: _without_nulls(cell) for column, cell in row.items()}
-            whole = Row(json.loads(row[WHOLE]) if row.get(WHOLE) else typed, place)
+            whole = Row(_whole(row), place)
             return [Document(place, cells, marked) for marked in self.tokenize_row(whole)]
         if len(prompts := [key for key in cells if key.startswith("prompt_column")]) > 1:
             parts = Row({self.source.columns[key]: cells.pop(key) for key in prompts}, place)
@@ -69,6 +68,12 @@ class Documents:
             for number, cells in enumerate(zip(*block.values(), strict=True), start):
                 row = dict(zip(block, cells, strict=True))
                 yield from self.of_row(row, f"{label}, row {number}")
+
+
+def _whole(row: dict[str, Any]) -> dict[str, Any]:
+    if row.get(WHOLE):
+        return json.loads(row[WHOLE])
+    return {column: _without_nulls(cell) for column, cell in row.items()}
 
 
 def _without_nulls(cell: Any) -> Any:
