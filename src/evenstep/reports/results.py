@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -29,10 +30,12 @@ class Result:
         """A run that cannot be read is listed as such, and hides no other."""
         try:
             sweep, summary = folder.read("run").get("sweep"), folder.read("summary")
-            parameters = folder.read("plan").get("parameters")
             spikes = find_spikes(Losses.read(folder.losses))
         except UserError as error:
             return cls(folder, "unreadable", {"error": str(error)})
+        parameters = None
+        with suppress(UserError):  # the scores do not need the plan
+            parameters = folder.read("plan").get("parameters")
         status = summary.get("status", "running")
         status = "killed" if status == "running" and not folder.is_in_use() else status
         return cls(folder, status, summary, sweep, *read_curves(folder.metrics), spikes, parameters)
