@@ -59,6 +59,7 @@ best:  # the metric that selects best.pt; null uses the task's default
   patience: null  # early stopping: end the run after this long without a new best
 checkpoint:
   keep: 2  # how many recent checkpoints to keep, last.pt included
+  keep_every: null  # a duration, such as 10epochs: checkpoints at its multiples are kept for good
   only_trained: false  # leave out frozen weights that building the model gives anyway
   background: true  # training waits only for a copy of the state in host memory
   gather: true  # under FSDP: put the whole weights into last.pt and best.pt

@@ -34,8 +34,8 @@ class Samples:
             raise UserError(_NEEDS)
 
     def after_step(self, context: Context) -> None:
-        validates = context.plan.validation.fires_at(context.step)
-        if context.rank != 0 or not (context.every(self.every) if self.every else validates):
+        is_due = context.every(self.every) if self.every else context.validates
+        if context.rank != 0 or not is_due:
             return
         ema = context.ema if self.ema else None
         gpus = [context.device] if context.device.type == "cuda" else []

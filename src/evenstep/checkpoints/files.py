@@ -6,7 +6,7 @@ import zipfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -25,6 +25,14 @@ SHARDS = "shards"  # the folder that has a folder of shards for each save under 
 
 class DamagedCheckpoint(UserError):
     pass
+
+
+class Roles(NamedTuple):
+    """The names under which a step is saved."""
+
+    best: bool = False
+    last: bool = True
+    kept: bool = False
 
 
 def read_checkpoint(path: Path, verify: bool = True, only_weights: bool = False) -> Checkpoint:
@@ -78,7 +86,7 @@ def _unpickling_message(path: Path) -> str:
 
 
 class Checkpoints:
-    """`last.pt`, `best.pt`, and `keep - 1` earlier checkpoints named `step-N.pt`."""
+    """`last.pt`, `best.pt`, `keep - 1` earlier ones as `step-N.pt`, and any `kept-step-N.pt`."""
 
     def __init__(self, run_folder: Path, keep: int = 2, last_step: int | None = None) -> None:
         self.folder, self.keep = run_folder / "checkpoints", keep
@@ -111,15 +119,18 @@ class Checkpoints:
         states = list(self.readable().values())
         return states[-1]["stream"] | states[-1]["data"] if states else {}
 
-    def save(self, state: dict[str, Any], as_best: bool, as_last: bool) -> None:
-        """A step that is both is written once."""
-        if as_last and self.keep > 1 and self.last_step not in (None, state["step"]):
+    def save(self, state: dict[str, Any], roles: Roles) -> None:
+        """A step that has several roles is written once."""
+        if roles.last and self.keep > 1 and self.last_step not in (None, state["step"]):
             self.preserve_last(f"step-{self.last_step}.pt")
         # In this order, `last.pt` never refers to a `best.pt` that was not written.
-        self._write(self.best if as_best else self.last, state)
-        if as_best and as_last:
-            link(self.best, self.last)
-        if as_last:
+        kept = self.folder / f"kept-step-{state['step']}.pt"
+        wanted = {self.best: roles.best, kept: roles.kept, self.last: roles.last}
+        first, *others = (path for path, is_wanted in wanted.items() if is_wanted)
+        self._write(first, state)
+        for path in others:
+            link(first, path)
+        if roles.last:
             self.last_step = state["step"]
             for path in self._earlier()[self.keep - 1 :]:
                 path.unlink()
@@ -131,9 +142,32 @@ class Checkpoints:
         """Gives `last.pt` a second name, under which it outlives the next save."""
         link(self.last, self.folder / name)
 
+    def kept(self) -> dict[int, Path]:
+        """Those of `checkpoint.keep_every`, by step."""
+        return self.numbered("kept-step")
+
+    def lasting(self) -> list[Path]:
+        return [*self.folder.glob("finished-*.pt"), *self.kept().values()]
+
+    def numbered(self, prefix: str) -> dict[int, Path]:
+        """The files named `PREFIX-N.pt`, by rising N."""
+        texts = {path.stem[len(prefix) + 1 :]: path for path in self.folder.glob(f"{prefix}-*.pt")}
+        return dict(sorted((int(text), path) for text, path in texts.items() if text.isdecimal()))
+
+    def adopt(self, path: Path, name: str) -> None:
+        """Takes another run's checkpoint, with the files that it needs, as hard links."""
+        theirs = Checkpoints(path.parent.parent)
+        shards = theirs._shards_of(path)
+        for file in [*theirs.folder.glob(start_model.FILE), *(shards.glob("*") if shards else ())]:
+            own = self.folder / file.relative_to(theirs.folder)
+            own.parent.mkdir(parents=True, exist_ok=True)
+            link(file, own)
+        self.folder.mkdir(exist_ok=True)
+        link(path, self.folder / name)
+
     def files_to_mirror(self) -> list[Path]:
         """Each after those that it refers to. The earlier checkpoints stay on this disk."""
-        paths = [*self.folder.glob("finished-*.pt"), *filter(Path.exists, (self.best, self.last))]
+        paths = [*self.lasting(), *filter(Path.exists, (self.best, self.last))]
         folders = dict.fromkeys(filter(None, map(self._shards_of, paths)))
         shards = (path for folder in folders for path in sorted(folder.glob("*")))
         return [*self.folder.glob(start_model.FILE), *shards, *paths]
@@ -146,7 +180,8 @@ class Checkpoints:
 
     def newest_intact(self, info: Callable[[str], None]) -> Path | None:
         """The checkpoint to resume from, or None if there has never been one."""
-        paths = [path for path in (self.last, self.best, *self._earlier()) if path.exists()]
+        others = [*self._earlier(), *self.kept().values()]
+        paths = [path for path in (self.last, self.best, *others) if path.exists()]
         steps, damage = {}, []
         for path in paths:
             try:
@@ -168,8 +203,7 @@ class Checkpoints:
         return None
 
     def _earlier(self) -> list[Path]:
-        paths = [path for path in self.folder.glob("step-*.pt") if path.stem[5:].isdigit()]
-        return sorted(paths, key=lambda path: -int(path.stem[5:]))
+        return list(reversed(self.numbered("step").values()))
 
     def _shards_of(self, path: Path) -> Path | None:
         with suppress(DamagedCheckpoint):

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from evenstep.checkpoints.files import SHARDS, WEIGHTS, Checkpoints
+from evenstep.checkpoints.files import SHARDS, WEIGHTS, Checkpoints, Roles
 from evenstep.checkpoints.only_trained import hashes_of_frozen, without_unchanged
 from evenstep.checkpoints.shard_files import ShardFolder, in_memory, memory_of
 from evenstep.checkpoints.start_model import (
@@ -26,6 +26,8 @@ from evenstep.checkpoints.start_model import (
     without_start_model,
 )
 from evenstep.checkpoints.weights_hash import weights_hash
+from evenstep.clock.durations import DurationText, parse_duration
+from evenstep.clock.plan import Event, Plan, make_event
 from evenstep.containers import map_tensors
 from evenstep.distributed.strategy import Strategy
 from evenstep.dtensors import is_dtensor, whole
@@ -38,6 +40,7 @@ from evenstep.tracking.tracker import Tracker
 @dataclass(frozen=True)
 class CheckpointConfig:
     keep: int = 2
+    keep_every: DurationText | None = None
     only_trained: bool = False
     background: bool = True
     gather: bool = True
@@ -48,6 +51,11 @@ class CheckpointConfig:
         require_at_least("checkpoint.keep", self.keep, 1)
         if self.remote is not None:
             check_url("checkpoint.remote", self.remote)
+
+    def keep_event(self, plan: Plan) -> Event:
+        never = self.keep_every in (None, "never")
+        every = None if never else parse_duration("checkpoint.keep_every", self.keep_every)
+        return make_event(every, plan.ruler, plan.total_steps)
 
 
 def on_host(state: dict[str, Any], always_copy: bool = False) -> dict[str, Any]:
@@ -118,9 +126,7 @@ class Saver:
                 "Put hydra.run.dir on a shared disk, or keep parallel.shard_ranks within a node."
             )
 
-    def start(
-        self, state: Callable[[], Mapping[str, Any]], best: Any, as_best: bool, as_last: bool
-    ) -> None:
+    def start(self, state: Callable[[], Mapping[str, Any]], best: Any, roles: Roles) -> None:
         """Every rank calls it, after `wait`. `best` is for the summary."""
         if not (self.is_sharded or self.is_writer):
             return
@@ -132,7 +138,7 @@ class Saver:
         if self.is_writer:
             summary = copy.deepcopy(self.tracker.summary("running", found["step"], best))
             held = [on_host(found, always_copy=self.config.background), start_model]
-            arguments = held, summary, name, as_best, as_last
+            arguments = held, summary, name, roles
             self._thread = threading.Thread(
                 None, self._save, "evenstep-save", arguments, daemon=True
             )
@@ -161,9 +167,7 @@ class Saver:
         if self.mirror is not None:
             self.mirror.check_is_ours()
 
-    def _save(
-        self, held: list[Any], summary: dict[str, Any], name: str, as_best: bool, as_last: bool
-    ) -> None:
+    def _save(self, held: list[Any], summary: dict[str, Any], name: str, roles: Roles) -> None:
         """It takes the state out of `held`, so that the copy is freed as soon as it is written."""
         try:
             if self.ranks.device.type == "cuda":  # a new thread starts on GPU 0
@@ -178,7 +182,7 @@ class Saver:
                 state = folder.write(state, self.writers)
                 state = _gathered(folder, state) if state and self.config.gather else state
             if self.ranks.is_rank_zero:
-                self._commit(state, summary, as_best, as_last)
+                self._commit(state, summary, roles)
         except OSError as error:
             self._error = UserError(
                 f"the checkpoint of step {summary['step']} could not be written to "
@@ -188,17 +192,15 @@ class Saver:
         except BaseException as error:
             self._error = error
 
-    def _commit(
-        self, state: dict[str, Any], summary: dict[str, Any], as_best: bool, as_last: bool
-    ) -> None:
+    def _commit(self, state: dict[str, Any], summary: dict[str, Any], roles: Roles) -> None:
         is_whole = not self.is_sharded or self.config.gather
         state["weights_hash"] = (
             weights_hash(state["model"], state["left_out"]) if is_whole else None
         )
-        self.checkpoints.save(state, as_best, as_last)
+        self.checkpoints.save(state, roles)
         self.checkpoints.remove_unused_shards()
         self._owes_start_model = False
-        self.tracker.note_saved(summary, state["weights_hash"], as_last)
+        self.tracker.note_saved(summary, state["weights_hash"], roles.last)
         if self.mirror is not None:
             self.mirror.request(self.checkpoints.files_to_mirror())
 

@@ -32,6 +32,7 @@ class Checkpoint(OptimizerState, PhaseState, total=False):
     bookmark: Any  # the place in an iterable
     owes_validation: bool
     stopped: bool  # by a hook
+    shared_as: str | None  # the digest of its sweep job, if other jobs may go on from it
 
     # What it has learned
     model: StateDict

@@ -52,6 +52,7 @@ def check_job(job: Job, world_size: int | None = None) -> Settings:
         plan = settings.schedule.resolve(
             settings.batch_size, max(_ANY_SIZE, settings.batch_size), 1
         )
+        settings.checkpoint.keep_event(plan)
         if not is_torch_scheduler(settings.lr):  # which needs the real number of steps
             _check_node(settings.lr, "lr", ("plan",))
             make_curve(settings.lr, plan, settings.optimizer["lr"])

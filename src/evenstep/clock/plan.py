@@ -63,6 +63,10 @@ class Event:
             self._known[:] = step - 1, due
         return step == due
 
+    def reaches_a_multiple_at(self, step: int) -> bool:
+        """As `fires_at`, but not for the run's end alone."""
+        return self.fires_at(step) and self.count_until(step) > self.count_until(step - 1)
+
     def first_steps(self, most: int) -> list[int]:
         """The first steps at which the event fires, up to `most` of them."""
         steps = [self.next_after(0)]

@@ -12,6 +12,7 @@ from evenstep.checkpoints.files import Checkpoints
 from evenstep.checkpoints.saving import Saver
 from evenstep.clock import Plan
 from evenstep.clock.lr import Curve
+from evenstep.clock.watched import WatchedPlan
 from evenstep.config.factory import Factory
 from evenstep.config.settings import Settings
 from evenstep.config.trees import Config
@@ -35,6 +36,7 @@ from evenstep.tracking.tracker import Tracker
 from evenstep.training import Task
 from evenstep.training.batches import Batches
 from evenstep.training.best import Best
+from evenstep.training.branch_points import BranchPoints
 from evenstep.training.context import Data
 from evenstep.training.hooks import Hooks
 from evenstep.training.optimization import Optimization
@@ -57,6 +59,7 @@ class Experiment:
     config: Config  # fully resolved, as `config.yaml` holds it
     splits: Splits
     plan: Plan
+    watched_plan: WatchedPlan
     lr_curve: Curve
     pipeline: Pipeline
     model: nn.Module
@@ -83,18 +86,20 @@ def build_experiment(factory: Factory, only_to_plan: bool = False) -> Experiment
     settings, splits = factory.settings, factory.splits
     plan = factory.plan(length_of(splits.train))
     lr_curve = factory.lr_curve(plan)
-    augment = factory.augment(plan)
-    pipeline = factory.pipeline(splits.train, plan, augment)
+    watched = WatchedPlan.of(plan)
+    augment = factory.augment(watched)
+    pipeline = factory.pipeline(splits.train, plan, augment, watched)
     model, task = build_modules(factory, pipeline, only_to_plan or factory.is_sharded)
     roots = roots_of(model, module_of(task))
     strategy = factory.strategy()
-    train_step = factory.train_step(plan)
+    train_step = factory.train_step(watched)
     validated = splits.validated if can_evaluate(task) else {}
     return Experiment(
         factory=factory,
         config=factory.with_facts(factory.job.config),
         splits=splits,
         plan=plan,
+        watched_plan=watched,
         lr_curve=lr_curve,
         pipeline=pipeline,
         model=model,
@@ -108,7 +113,9 @@ def build_experiment(factory: Factory, only_to_plan: bool = False) -> Experiment
             factory.validation(dataset, name, augment, task) for name, dataset in validated.items()
         ],
         best=Best(settings.best, task, plan),
-        hooks=Hooks(original(task), train_step, factory.callbacks(plan), settings.seed, strategy),
+        hooks=Hooks(
+            original(task), train_step, factory.callbacks(watched), settings.seed, strategy
+        ),
     )
 
 
@@ -148,6 +155,7 @@ def build_trainer(
     test: Callable[[], Scores] | None = None,
     should_prune: Callable[[int, float | None], bool] | None = None,
     check_sums: Callable[[dict[str, float]], None] | None = None,
+    branch_points: BranchPoints | None = None,
 ) -> Trainer:
     """Places the modules, and makes their optimizers. Every rank must call it together.
 
@@ -179,6 +187,8 @@ def build_trainer(
     return Trainer(
         config=settings,
         plan=plan,
+        watched_plan=experiment.watched_plan,
+        keep=settings.checkpoint.keep_event(plan),
         lr_curve=experiment.lr_curve,
         batches=Batches(pipeline.stream, pipeline.loader, ranks.device, on_first_batch),
         task=experiment.task,
@@ -205,4 +215,5 @@ def build_trainer(
         test=test,
         should_prune=should_prune,
         check_sums=check_sums,
+        branch_points=branch_points,
     )

@@ -150,11 +150,11 @@ class Factory:
             )
         return checked("test", test)
 
-    def plan(self, dataset_size: int | None) -> Plan:
+    def plan(self, dataset_size: int | None, length: str | None = None) -> Plan:
+        """With a `length`, the plan that the run would have if it were that long."""
         settings, tokens = self.settings, self.facts.get("tokens_per_record")
-        return settings.schedule.resolve(
-            settings.batch_size, dataset_size, tokens, settings.batch_ramp
-        )
+        schedule = replace(settings.schedule, length=length or settings.schedule.length)
+        return schedule.resolve(settings.batch_size, dataset_size, tokens, settings.batch_ramp)
 
     def lr_curve(self, plan: Plan) -> Curve:
         return make_curve(self._node("lr"), plan, self.settings.optimizer["lr"])
@@ -171,7 +171,9 @@ class Factory:
                 check_interface(augment, base, "augmentation")
         return augment
 
-    def pipeline(self, dataset: Any, plan: Plan, augment: Augment) -> Pipeline:
+    def pipeline(
+        self, dataset: Any, plan: Plan, augment: Augment, watched: Plan | None = None
+    ) -> Pipeline:
         settings = self.settings
         if is_iterable(dataset):
             check_sampler_for_iterable(target_of(settings.sampler, "sampler"))
@@ -186,7 +188,7 @@ class Factory:
                 classes=lambda: classes_of(dataset),
                 parts=lambda: parts_of(dataset),
                 lengths=lambda: lengths_of(dataset),
-                plan=lambda: plan,
+                plan=lambda: watched or plan,
                 seed=lambda: settings.seed,
                 batch_size=lambda: settings.batch_size,
                 records_per_epoch=lambda: plan.ruler.records_per_epoch,

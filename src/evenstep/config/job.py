@@ -59,6 +59,7 @@ class Job:
     live: bool = True  # whether this job has the terminal to itself
     side_by_side: bool = False  # with other jobs, so that the engine prints only to `train.log`
     hydra: Config = field(default_factory=dict)  # Hydra's own node
+    family: list[Config] = field(default_factory=list)  # the sweep's jobs that it may share with
     trial: int | None = None  # its number in a search that may prune it
     predict: dict[str, Any] | None = None  # the options of `evenstep predict`, which trains nothing
     replay: dict[str, Any] | None = None  # and those of `evenstep replay`

@@ -113,6 +113,7 @@ KEYS = [
     Key("callbacks.memory", resume="free"),
     Key("checkpoint", resume="free"),
     Key("checkpoint.keep", sweep="ignored"),
+    Key("checkpoint.keep_every", None, sweep="unhashed"),
     Key("checkpoint.only_trained", False),
     Key("checkpoint.gather", True),
     Key("checkpoint.background", True, sweep="unhashed"),

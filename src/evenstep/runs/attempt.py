@@ -20,6 +20,7 @@ from evenstep.config.job import Job, Outcome
 from evenstep.distributed.ranks import Ranks
 from evenstep.imports import import_optimizers
 from evenstep.runs import outcome
+from evenstep.runs.branch import Sharing
 from evenstep.runs.fork import inherit
 from evenstep.runs.mirrored import mirror_of, resume_with_mirror
 from evenstep.runs.pruning import pruning_check
@@ -69,9 +70,11 @@ def run_attempt(job: Job, ranks: Ranks, on_hang: Callable[[Exception], None]) ->
 
         experiment, data = _build_on_local_rank_zero_first(factory, resume)
         watchdog.limit_stalls(wall_time("launch.stall_limit", factory.settings.launch.stall_limit))
-        plan, inherited, findings = _plan_and_check(experiment, folder, resume, data)
+        sharing = Sharing(experiment) if job.family else None
+        plan, inherited, findings = _plan_and_check(experiment, folder, resume, data, sharing)
+        points = sharing.branch_points(resume.checkpoint, resume.branch) if sharing else None
         sums = findings.sums if factory.shards == 1 else None
-        draws = ranks.is_rank_zero and not folder.picture.exists()
+        draws = ranks.is_rank_zero and not folder.picture.exists() and resume.branch is None
         augment, tests = experiment.pipeline.feed.augment, factory.settings.test_at_end
         trainer = build_trainer(
             experiment,
@@ -88,6 +91,7 @@ def run_attempt(job: Job, ranks: Ranks, on_hang: Callable[[Exception], None]) ->
             test=partial(score_test_split, experiment, console, watchdog) if tests else None,
             should_prune=None if job.trial is None else _pruning(job, ranks),
             check_sums=sums.retry if sums is not None and sums.undecided else None,
+            branch_points=points,
         )
         cleanup.callback(trainer.batches.close)
         cleanup.callback(trainer.saver.join)
@@ -164,9 +168,13 @@ def _build_on_local_rank_zero_first(
 
 
 def _plan_and_check(
-    experiment: Experiment, folder: RunFolder, resume: ResumeState, data: Contents
+    experiment: Experiment,
+    folder: RunFolder,
+    resume: ResumeState,
+    data: Contents,
+    sharing: Sharing | None,
 ) -> tuple[dict[str, Any], dict[str, Any] | None, Findings]:
-    """On rank 0: the plan, and what a fork starts from if it has no checkpoint yet."""
+    """On rank 0: the plan, and what a fork or a branch starts from if it has no checkpoint yet."""
     ranks, plan, inherited, findings = experiment.factory.ranks, {}, None, Findings()
     with ranks.share_errors():
         if ranks.is_rank_zero and resume.checkpoint is not None:
@@ -180,4 +188,8 @@ def _plan_and_check(
             if experiment.settings.parent.run is not None:
                 inherited, resume.metadata["parent"], notes = inherit(experiment, data)
                 resume.notes += notes
+            resume.metadata.pop("shared", None)  # of an attempt that never saved
+            if found := sharing and sharing.find_branch(data, findings.flops_per_record):
+                resume.branch, state = found
+                inherited, resume.path = dict(state), resume.branch.path
     return plan, inherited, findings

@@ -1,7 +1,7 @@
 """What a job finds in its folder, and whether it may resume from there."""
 
 import json
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from evenstep.config.saved import SavedRun
 from evenstep.config.trained_on import read_trained_on
 from evenstep.errors import UserError
 from evenstep.refusals import refuse
+from evenstep.runs.branch import Branch
 from evenstep.samplers import Sequential
 from evenstep.sources.advice import listed
 from evenstep.sources.contents import Contents, changes
@@ -45,6 +46,7 @@ class ResumeState:
     checkpoint: Checkpoint | None = None  # on rank 0, until it is loaded
     path: Path | None = None  # of the checkpoint, on rank 0
     has_checkpoint: bool = False
+    branch: Branch | None = None  # on rank 0, for a job that starts from another's steps
     bookmark: Any = None  # the checkpoint's place in an iterable
     last_step: int | None = None  # the checkpoint's step, if it came from `last.pt`
     notes: list[str] = field(default_factory=list)
@@ -125,8 +127,15 @@ def find_resume_state(folder: RunFolder, job: Job) -> ResumeState:
         notes.append(
             "metrics.jsonl has lost rows. Training does not need them, but curves have a gap."
         )
-    found = state, newest, state is not None, state and state["bookmark"]
-    return ResumeState(saved.metadata, None, *found, checkpoints.last_step, notes)
+    return ResumeState(
+        saved.metadata,
+        checkpoint=state,
+        path=newest,
+        has_checkpoint=state is not None,
+        bookmark=state and state["bookmark"],
+        last_step=checkpoints.last_step,
+        notes=notes,
+    )
 
 
 def check_checkpoint(
@@ -195,12 +204,7 @@ def _has_same_rates(experiment: Experiment, length: str, step: int) -> bool:
     settings, curve = experiment.settings, experiment.lr_curve
     if isinstance(curve, Plateau) and not experiment.plan.validation.fires_at(step):
         return False  # the earlier end may have validated, and so counted
-    plan = replace(settings.schedule, length=length).resolve(
-        settings.batch_size,
-        length_of(experiment.splits.train),
-        experiment.plan.ruler.tokens_per_record,
-        settings.batch_ramp,
-    )
+    plan = experiment.factory.plan(length_of(experiment.splits.train), length)
     curves = [
         make_curve(experiment.config["lr"], each, settings.optimizer["lr"])
         for each in (plan, experiment.plan)

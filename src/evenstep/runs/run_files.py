@@ -43,7 +43,13 @@ def start_tracking(
         folder.write("summary", summary)
 
     attempts, ranks = metadata[ATTEMPTS], trainer.ranks
-    attempts.append(describe_attempt(trainer.step, ranks.world_size, ranks.device))
+    if (branch := resume.branch) is not None:
+        source = branch.source.path.name
+        metadata["shared"] = {"run": source, "step": branch.step}
+        resume.notes.append(f"Its first {branch.step:,} steps are those of {source}.")
+    # A branch has made sure that its first steps had this attempt's code and devices.
+    first_step = branch.source.read("run")[ATTEMPTS][0]["step"] if branch else trainer.step
+    attempts.append(describe_attempt(first_step, ranks.world_size, ranks.device))
     write_packages(folder, len(attempts))
     if changed := save_code(folder, attempts):
         resume.notes.append(f"The code has changed since the last attempt: {listed(changed, 8)}.")
@@ -67,7 +73,14 @@ def start_tracking(
     run_info = RunInfo(
         folder, metadata["id"], job.name, group, experiment.config, trainer.step, has_epochs, info
     )
-    trainer.tracker.start(run_info, build_loggers(experiment.settings), trainer.loss_names, resumed)
+    loggers = build_loggers(experiment.settings)
+    if branch is None:
+        trainer.tracker.start(run_info, loggers, trainer.loss_names, resumed)
+        return
+    branch.copy_history(folder)
+    trainer.tracker.start(run_info, {}, trainer.loss_names, resumed=True)
+    trainer.tracker.add_loggers_from_the_start(run_info, loggers)
+    branch.copy_checkpoints(checkpoints)
 
 
 def save_late_imports(folder: RunFolder) -> None:

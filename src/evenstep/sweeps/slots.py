@@ -82,8 +82,20 @@ class Slots:
     def has_room_for(self, job: Job) -> bool:
         return len(self._running) < self.count and self._gpus_for(job) is not None
 
+    @property
+    def jobs(self) -> list[Job]:
+        """Those that are running."""
+        return [running.job for running in self._running]
+
     def check_and_start(self, job: Job) -> None:
-        """Waits for room. A combination that the first checks did not cover fails alone."""
+        """Waits for room."""
+        if self.passes_checks(job):
+            while not self.has_room_for(job):
+                self.wait()
+            self.start(job)
+
+    def passes_checks(self, job: Job) -> bool:
+        """A combination that the first checks did not cover fails alone."""
         try:
             check_job(job)
             with environment(job.env):
@@ -91,10 +103,8 @@ class Slots:
         except UserError as error:
             record_failure(job, outcome := Outcome("failed", error=str(error)))
             self._announce(len(self.outcomes) + len(self._running) + 1, job, outcome)
-            return
-        while not self.has_room_for(job):
-            self.wait()
-        self.start(job)
+            return False
+        return True
 
     def start(self, job: Job) -> None:
         self.stopped |= job.deadline is not None and time.time() >= job.deadline
@@ -132,6 +142,10 @@ class Slots:
         record_failure(job, outcome)
         self._announce(running.number, job, outcome)
         return job, outcome
+
+    def wait_at_most(self, seconds: float) -> None:
+        if wait([running.process.sentinel for running in self._running], seconds):
+            self.wait()
 
     def _announce(self, number: int, job: Job, outcome: Outcome) -> None:
         self.outcomes.append(outcome)

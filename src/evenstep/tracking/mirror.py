@@ -27,7 +27,7 @@ CLAIM, SUMMARY = "mirror.json", "summary.json"
 UNFINISHED = ".downloading"  # in a folder into which a mirror is being copied
 _SECONDS_BEFORE_SAYING_SO = 2.0
 
-_Opened = dict[str, IO[bytes]]  # by name in the run's folder
+_Opened = dict[str, IO[bytes] | None]  # by name in the run's folder
 
 
 def read_claim(url: Url) -> dict[str, Any] | None:
@@ -156,7 +156,12 @@ class Mirror:
 
     def _open(self, checkpoints: list[Path]) -> _Opened:
         paths = [*checkpoints, *filter(Path.exists, [self.folder.path / SUMMARY])]
-        return {str(path.relative_to(self.folder.path)): path.open("rb") for path in paths}
+        opened: _Opened = {}
+        for path in paths:  # a run may keep more checkpoints than it may open files
+            name = str(path.relative_to(self.folder.path))
+            is_sent = name != SUMMARY and self._sent.get(name) == _version(path.stat())
+            opened[name] = None if is_sent else path.open("rb")
+        return opened
 
     def _work(self) -> None:
         while True:
@@ -214,8 +219,9 @@ class Mirror:
             self._send(name, file)
 
     def _send(self, name: str, file: Any) -> None:
-        version = _version(os.fstat(file.fileno()))
-        if self._sent.get(name) != version:
+        if file is not None and self._sent.get(name) != (
+            version := _version(os.fstat(file.fileno()))
+        ):
             (self.url / name).write(file if name.startswith("checkpoints") else file.read())
             self._sent[name] = version
 
@@ -230,5 +236,5 @@ def _version(status: os.stat_result) -> tuple[int, ...]:
 
 
 def _close(opened: _Opened | None) -> None:
-    for file in (opened or {}).values():
+    for file in filter(None, (opened or {}).values()):
         file.close()

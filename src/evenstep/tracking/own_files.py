@@ -10,7 +10,7 @@ _APPENDED = re.compile(r"train\.log|tensorboard/events\.out\.tfevents\.[^/]+")
 _REPLACED = re.compile(
     r"config\.yaml|(run|plan|summary)\.json|metrics\.jsonl|report\.html|batch\.png|trained_on\.npz"
     rf"|losses\.bin|packages(-\d+)?\.txt|{_CODE.pattern}"
-    r"|checkpoints/(last|best|(finished-)?step-\d+)\.pt|checkpoints/start_model\.pth"
+    r"|checkpoints/(last|best|(finished-|kept-|shared-(best-)?)?step-\d+)\.pt|checkpoints/start_model\.pth"
     r"|checkpoints/shards/step-\d+-[0-9a-f]{8}/[^/]+"
     r"|media/.+/\d+\.(png|txt|csv)"
 )

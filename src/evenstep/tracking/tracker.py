@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
+from operator import methodcaller
 from typing import Any
 
 from evenstep.clock.plan import Plan
@@ -9,7 +11,7 @@ from evenstep.tracking.console import Console
 from evenstep.tracking.logger import Logger, RunInfo
 from evenstep.tracking.losses import History, LossFile
 from evenstep.tracking.media import Kind, Media, find_media, write_media
-from evenstep.tracking.metrics_file import MetricsFile, Row, finite
+from evenstep.tracking.metrics_file import MetricsFile, Row, each_row, finite
 from evenstep.tracking.run_folder import RunFolder, Status
 from evenstep.tracking.throughput import Throughput
 
@@ -41,6 +43,18 @@ class Tracker:
         self._each_logger(lambda logger: logger.start(run))
         self.console.start(self.plan, run.step)
         self.throughput.start(run.step)
+
+    def add_loggers_from_the_start(self, run: RunInfo, loggers: dict[str, Logger]) -> None:
+        """For a run whose first steps were copied from another: they get all that was logged."""
+        self._loggers = dict(loggers)
+        self._each_logger(lambda logger: logger.start(replace(run, step=0)))
+        found = find_media(run.folder.media)
+        media = [Media(kind, name, path, self._clock(step)) for kind, name, step, path in found]
+        rows = each_row(run.folder.metrics) if loggers else ()
+        calls = [(each.clock["step"], methodcaller("log_media", each)) for each in media]
+        calls += [(row["step"], methodcaller("log", row)) for row in rows]
+        for _, call in sorted(calls, key=lambda pair: pair[0]):
+            self._each_logger(call)
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         """Writes a row if there is anything in it. A step that has one already gets it extended."""

@@ -12,7 +12,8 @@ from torch import nn
 
 from evenstep.augment import Augment
 from evenstep.clock.durations import parse_duration
-from evenstep.clock.plan import Event, Plan, make_event
+from evenstep.clock.plan import Event, make_event
+from evenstep.clock.watched import WatchedPlan
 from evenstep.distributed.ranks import Ranks
 from evenstep.errors import UserError
 from evenstep.tracking.tracker import Tracker
@@ -37,7 +38,7 @@ class Context:
     def __init__(
         self,
         *,
-        plan: Plan,
+        plan: WatchedPlan,
         model: nn.Module,
         task: Any,
         optimizers: dict[str, torch.optim.Optimizer],
@@ -48,7 +49,7 @@ class Context:
         folder: Path,
         data: Data,
     ) -> None:
-        self.plan, self.folder, self.classes = plan, folder, data.classes
+        self.plan, self._folder, self.classes = plan, folder, data.classes
         self.model, self.task, self.optimizers = model, task, optimizers
         self.device, self.rank, self.world_size = ranks.device, ranks.rank, ranks.world_size
         self.step = 0  # the one under way, from 1; in `on_start`, the number of steps done
@@ -69,6 +70,16 @@ class Context:
         return self.step / self.plan.total_steps
 
     @property
+    def validates(self) -> bool:
+        """Whether the schedule validates after this step."""
+        return self.plan.unwatched.validation.fires_at(self.step)
+
+    @property
+    def folder(self) -> Path:
+        self.plan.reads.add("the run's folder")  # what a hook writes there, no other job gets
+        return self._folder
+
+    @property
     def ema(self) -> nn.Module | None:
         """The model with its averaged weights, in eval mode. None without `ema_decay`."""
         return None if self._ema is None else self._ema.shared_module()
@@ -86,7 +97,8 @@ class Context:
         """Whether this step reaches a multiple of the duration, or is the run's last."""
         if duration not in self._events:
             parsed = parse_duration("context.every", duration)
-            self._events[duration] = make_event(parsed, self.plan.ruler, self.plan.total_steps)
+            plan = self.plan if parsed.unit == "%" else self.plan.unwatched
+            self._events[duration] = make_event(parsed, plan.ruler, plan.total_steps)
         return self.step > 0 and self._events[duration].fires_at(self.step)
 
     @contextmanager

@@ -65,6 +65,7 @@ class Hooks:
         owners |= {f"callbacks.{name}": callback for name, callback in callbacks.items()}
         for key, owner in owners.items():
             _check(key, owner)
+        self.owners = owners
         self.modules = [each for each in callbacks.values() if isinstance(each, nn.Module)]
         self.methods: dict[str, list[Callable[..., None]]] = {
             hook: [getattr(o, hook) for o in owners.values() if overrides(o, Callback, hook)]
@@ -88,6 +89,9 @@ class Hooks:
             for method in methods:
                 with self.strategy.independently():
                     method(context, *arguments)
+
+    def owners_without_state(self) -> dict[str, Any]:
+        return {key: owner for key, owner in self.owners.items() if key not in self._stateful}
 
     def start(self, context: "Context") -> None:
         for module in self.modules:

@@ -14,12 +14,15 @@ from typing import Any, cast
 
 import torch
 
+from evenstep.checkpoints.files import Roles
 from evenstep.checkpoints.only_trained import completed
 from evenstep.checkpoints.restoring import for_this_rank
 from evenstep.checkpoints.saving import Saver
 from evenstep.checkpoints.state import Checkpoint
 from evenstep.clock import Plan, Plateau
 from evenstep.clock.lr import Curve
+from evenstep.clock.plan import Event
+from evenstep.clock.watched import WatchedPlan
 from evenstep.containers import map_leaves
 from evenstep.distributed.buffers import sync_buffers
 from evenstep.distributed.ranks import Crashed
@@ -35,6 +38,7 @@ from evenstep.tracking.run_folder import Status
 from evenstep.tracking.tracker import Tracker
 from evenstep.training.batches import Batches
 from evenstep.training.best import Best
+from evenstep.training.branch_points import BranchPoints
 from evenstep.training.context import Context, Data
 from evenstep.training.ema import load_weights, make_ema, models_to_score
 from evenstep.training.hooks import Hooks
@@ -55,6 +59,8 @@ class Trainer:
 
     config: StepConfig
     plan: Plan
+    watched_plan: WatchedPlan  # for the hooks
+    keep: Event  # `checkpoint.keep_every`
     lr_curve: Curve
     batches: Batches
     task: Task
@@ -77,6 +83,7 @@ class Trainer:
     test: Callable[[], Scores] | None = None  # the test pass at the end
     should_prune: Callable[[int, float | None], bool] | None = None  # in a search, on rank 0
     check_sums: Callable[[dict[str, float]], None] | None = None  # on rank 0, of what was logged
+    branch_points: BranchPoints | None = None  # where other jobs of a sweep go on from this one
 
     step: int = field(default=0, init=False)  # how many are done
     next_log: int = field(default=0, init=False)
@@ -96,7 +103,7 @@ class Trainer:
             dynamic, mode = False if config.exact else None, config.safe_compile_mode
             self.forward.model = torch.compile(self.model, mode=mode, dynamic=dynamic)  # type: ignore[assignment]
         self.context = Context(
-            plan=self.plan,
+            plan=self.watched_plan,
             model=self.model,
             task=original(self.task),
             optimizers={name: each.optimizer for name, each in self.optimizations.items()},
@@ -136,6 +143,7 @@ class Trainer:
                 return "pruned"
             if self.validation_pending and (status := self._validate_log_and_save()):
                 return status
+            self._offer_to_other_jobs()
             self.batches.start(self.step)
             for step in self.plan.steps(self.step):
                 if self.ends_early:
@@ -157,6 +165,8 @@ class Trainer:
     def start(self) -> None:
         self.context.step = self.step
         self.next_log = self.plan.log.next_after(self.step - 1)
+        if self.branch_points is not None:
+            self.branch_points.watch()
         pending = dict(self.tracker.pending)
         with forbid_new_parameters(self.modules):
             self.hooks.start(self.context)
@@ -203,12 +213,20 @@ class Trainer:
         # The next save raises the error of one that has failed in the background.
         self.stop.vote(step, now=bool(scores), save=self.saver.has_failed)
         stops = self.stop.agreed or is_pruned
+        is_kept = self.keep.reaches_a_multiple_at(step)
+        is_shared = self.branch_points is not None and self.branch_points.is_due(step)
         is_due = ends or stops or self.stop.save_is_due or plan.checkpoint.fires_at(step)
-        if is_best or is_due:
-            self.save(as_best=is_best, as_last=is_due)
+        roles = Roles(best=is_best, last=is_due or is_kept or is_shared, kept=is_kept)
+        if any(roles):
+            self.save(roles)
+        self._offer_to_other_jobs()
         if stops and not ends:
             return "pruned" if is_pruned else "interrupted"
         return None
+
+    def _offer_to_other_jobs(self) -> None:
+        if self.branch_points is not None and not self.ends_early:
+            self.branch_points.offer(self.step, self.wait_for_save)
 
     @property
     def ends_early(self) -> bool:
@@ -348,7 +366,7 @@ class Trainer:
 
     # Checkpoints
 
-    def save(self, as_best: bool = False, as_last: bool = True) -> None:
+    def save(self, roles: Roles = Roles()) -> None:  # noqa: B008 (a tuple)
         """Starts a save, once the one before has ended."""
         self.read_losses_back()
         # Infinite weights show in the loss only a step later, by when they would be saved.
@@ -358,15 +376,17 @@ class Trainer:
         if self.batches.loader.bookmark_is_per_rank:
             gathered = self.ranks.gather(bookmark)
             bookmark = {key: place for of_rank in gathered for key, place in of_rank.items()}
+        if self.branch_points is not None:
+            self.branch_points.check()
         with self.tracker.throughput.paused():
             self.wait_for_save()
             with self.watchdog.saving():
                 state = partial(self.state_dict, bookmark=bookmark)
-                self.saver.start(state, self.best.summary(), as_best, as_last)
+                self.saver.start(state, self.best.summary(), roles)
             if not self.saver.config.background:
                 self.wait_for_save()
         self.watchdog.beat()
-        if as_last:
+        if roles.last:
             self.stop.saved()
 
     def wait_for_save(self) -> None:
@@ -403,6 +423,7 @@ class Trainer:
             "bookmark": bookmark or self.batches.loader.bookmark,
             "owes_validation": self.validation_pending,
             "stopped": self.stopped,
+            "shared_as": self.branch_points.shared_as if self.branch_points else None,
             "model": weights["model"],
             "task": weights.get("task"),
             "ema": None if self.ema is None else self.ema.state_dict(),
