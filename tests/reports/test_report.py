@@ -6,10 +6,13 @@ import tracemalloc
 from pathlib import Path
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 import yaml
+from scipy import stats
 
 from evenstep.config.request import quoted
+from evenstep.reports.intervals import mean_interval, standings
 from evenstep.reports.page import write_run_page
 from evenstep.tracking.run_folder import RunFolder
 from support.files import class_folders, encoded, photo, put
@@ -43,12 +46,11 @@ def test_the_table_gives_the_mean_and_spread_over_seeds_even_while_a_run_is_writ
         file.write('{"step": 13, "val/lo')
     bests = [summary(f"all/{seed}")["best"]["val/loss"] for seed in range(3)]
     lines = cli("report", "all").out.splitlines()
-    assert lines[4].split()[:2] == ["seed", "status"]
-    assert lines[2].split()[:3] == [
-        "3",
-        f"{statistics.mean(bests):.4f}",
-        f"{statistics.stdev(bests):.4f}",
-    ]
+    assert lines[4].split()[:3] == ["run", "best", "val/loss"]
+    mean, spread = statistics.mean(bests), statistics.stdev(bests)
+    margin = 4.302653 * spread / 3**0.5  # Student's t for 2 degrees of freedom
+    expected = [f"{value:.4f}" for value in (mean, mean - margin, mean + margin)]
+    assert lines[2].split()[:6] == ["all", *expected, "3", f"{spread:.4f}"]
 
 
 @pytest.mark.slow
@@ -278,3 +280,93 @@ def test_the_memory_for_a_page_does_not_grow_with_the_metrics():
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.2 * peaks[0]
+
+
+def test_settings_that_seeds_cannot_tell_apart_are_tied(cli):
+    scores = {"a": [0.444, 0.470, 0.496], "b_&": [0.452, 0.460, 0.468], "c": [0.10, 0.11, 0.12]}
+    for name, values in scores.items():
+        for seed, value in enumerate(values):
+            stored(f"all/{name}{seed}", [value], "val/accuracy", seed=seed, name=name)
+    shutil.copytree("all/a0", "all/a0 again")
+    assert "2 settings are tied" in cli("report", "all").out
+    rows = read_csv("all/summary.csv")
+    assert [(row["runs"], row["mark"]) for row in rows] == [("3", "tied"), ("3", "tied"), ("3", "")]
+    lines = Path("all/summary.tex").read_text().splitlines()
+    body = lines[lines.index(r"\midrule") + 1 : lines.index(r"\bottomrule")]
+    assert body[1].startswith(r"b\_\& & 3 & $\mathbf{0.460} \pm 0.020$ & $-0.010 \pm ")
+    assert body[2].startswith(r"c & 3 & $0.110 \pm 0.025$ & $-0.360 \pm ")
+
+
+def test_one_seed_makes_no_setting_the_best(cli):
+    for rate in (1, 2):
+        stored(f"all/{rate}", [float(rate)], rate=rate)
+    assert "no setting is called best" in cli("report", "all").out
+    assert [row["mark"] for row in read_csv("all/summary.csv")] == ["leads", ""]
+
+
+def test_the_intervals_are_those_of_scipy():
+    draws = np.random.default_rng(0)
+    scores = [draws.normal(mean, 1 + mean / 9, 4).tolist() for mean in (0, 3, 9)]
+    assert mean_interval(scores[0]) == pytest.approx(
+        stats.ttest_1samp(scores[0], 0).confidence_interval()
+    )
+    welch = stats.ttest_ind(scores[0], scores[2], equal_var=False).confidence_interval()
+    assert standings(scores[::2], "max")[0].interval == pytest.approx(welch)
+    pytest.importorskip("scipy", "1.16")
+    howell = stats.tukey_hsd(*scores, equal_var=False).confidence_interval()
+    expected = howell.low[0, 2], howell.high[0, 2]
+    assert standings(scores, "max")[0].interval == pytest.approx(expected, rel=0.02)
+
+
+@pytest.mark.parametrize("settings", [2, pytest.param(8, marks=pytest.mark.slow)])
+def test_with_no_true_difference_a_winner_is_rare(settings):
+    sweeps = np.random.default_rng(settings).normal(size=(1000, settings, 3)).tolist()
+    wins = sum(any(own.mark == "best" for own in standings(sweep, "max")) for sweep in sweeps)
+    assert wins <= 55
+
+
+@pytest.mark.slow
+def test_names_and_scores_stay_in_view_and_the_controls_keep_the_rest_as_it_is(cli, open_page):
+    for seed in range(2):
+        for run in "ab":
+            keys = {f"a_key_with_a_long_name_{n}": f"{run} value" for n in range(20)}
+            more = {"loader": {"workers": seed}, "seed": seed}
+            stored(f"all/{run}{seed}", [2.0, 1.0 + seed], **keys, **more)
+    assert "without a column: loader.workers" in cli("report", "all").out
+    page = open_page("all/report.html")
+    assert page.get_by_text("without a column: loader.workers").count() == 1
+    for table, score in (("#summary", "best: mean"), ("#runs", "best val/loss")):
+        box = page.locator(table).get_by_role("button", name=score).bounding_box()
+        assert box["x"] + box["width"] < 600
+    assert page.locator("#runs tr:nth-child(2) td:first-child a").text_content() == "a0"
+
+    page.locator("#runs").get_by_role("button", name="name_19").click()
+    assert page.locator("#runs .wide").evaluate("table => table.scrollLeft") > 1000
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Save SVG").click()
+    svg = ElementTree.parse(download.value.path())
+    texts = [each.text for each in svg.iter() if each.text]
+    assert svg.getroot().get("width") == "400" and max(map(len, texts)) < 60
+    assert "one standard deviation" in " ".join(texts)
+
+    page.get_by_role("button", name="single seeds").click()
+    assert (page.locator(".curve").count(), page.locator(".band").count()) == (4, 0)
+    page.get_by_role("checkbox").first.uncheck()
+    page.locator("#summary td").nth(1).hover()
+    assert (page.locator(".curve").count(), page.locator(".dimmed").count()) == (2, 0)
+
+
+@pytest.mark.slow
+def test_a_ladder_is_drawn_as_its_final_scores_against_compute(cli, open_page):
+    for steps in (2, 20, 200):
+        length = f"schedule.length={steps}batches", "best.metric=val/loss"
+        cli("train", *TOY, *length, "schedule.validate_every=never", f"hydra.run.dir=all/{steps}")
+    cli("report", "all")
+    figure = open_page("all/report.html").locator("figure[data-plot]")
+    dots = figure.locator("circle:not(.marker)").all()
+    left, middle, right = (float(dot.get_attribute("cx")) for dot in dots)
+    assert middle - left == pytest.approx(right - middle)
+    figure.locator("> svg").press("End")
+    score, _, flops = figure.locator("figcaption").text_content().split()[:3]
+    last = summary("all/200")["last"]
+    assert [float(score), float(flops)] == pytest.approx([last["val/loss"], last["flops"]])

@@ -21,7 +21,7 @@ def report(options: argparse.Namespace, _arguments: list[str]) -> int:
 COMMAND = Command(
     report,
     "FOLDER",
-    "Compare the runs in a folder: tables, CSV files and report.html.",
+    "Compare the runs in a folder: tables, CSV, LaTeX and report.html.",
     {
         "folder": {
             "metavar": "FOLDER",

@@ -6,6 +6,7 @@ const least = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);
 const most = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
 const mean = (values) => values.reduce((a, b) => a + b) / values.length;
 const exact = (value) => String(Number(value.toPrecision(7)));
+const BAND = "A line is the mean over seeds, and its band one standard deviation each way.";
 let clips = 0;
 
 // Gives the run's point at each of a rising series of steps, or null where it has none.
@@ -33,13 +34,14 @@ function averaged(runs, axis) {
   });
 }
 
-// A line for each setting, and a dashed one for each run that failed.
-function linesOf(runs, axis) {
+// A line for each setting or for each of its runs, and a dashed one for each run that failed.
+function linesOf(runs, axis, eachRun) {
   const lines = [];
   data.settings.forEach((label, setting) => {
     const own = runs.filter((run) => run.setting === setting);
     const sound = own.filter((run) => !run.failed);
-    if (sound.length) lines.push({ setting, label, points: averaged(sound, axis) });
+    if (eachRun) lines.push(...sound.map((run) => ({ setting, label: run.label, points: averaged([run], axis) })));
+    else if (sound.length) lines.push({ setting, label, points: averaged(sound, axis) });
     for (const run of own.filter((each) => each.failed)) {
       lines.push({ setting, label: `${run.label} (failed)`, failed: true, points: averaged([run], axis) });
     }
@@ -108,7 +110,7 @@ function drawing(metric, axis, lines, x, y) {
   }
   for (const tick of x.ticks) svg.append(words(tickText(tick), x.at(tick), bottom + 16, "middle"));
   svg.append(make("path", { d: `M${left},${top}V${bottom}H${right}`, fill: "none", stroke: "#888" }));
-  svg.append(words(AXES[axis], (left + right) / 2, height - 5, "middle"));
+  svg.append(words(axis, (left + right) / 2, height - 5, "middle"));
   svg.append(words(metric, -(top + bottom) / 2, 11, "middle", { transform: "rotate(-90)" }));
 
   const area = make("rect", { x: left, y: top, width: width - left, height: bottom - top });
@@ -116,13 +118,13 @@ function drawing(metric, axis, lines, x, y) {
   svg.append(make("clipPath", { id: `clip${clips}` }, area), plot);
   for (const line of lines) {
     const trace = (side) => line.points.map((p) => `${x.at(p.x).toFixed(1)},${y.at(p.y + side * p.spread).toFixed(1)}`);
-    const [group, fill] = [make("g", { "data-setting": line.setting }), colour(line.setting)];
+    const [group, fill] = [make("g", line.hasDots ? {} : { "data-setting": line.setting }), colour(line.setting)];
     if (line.points.some((point) => point.runs > 1)) {
       const d = `M${[...trace(1), ...trace(-1).reverse()].join("L")}Z`;
       group.append(make("path", { class: "band", d, fill, "fill-opacity": 0.16 }));
     }
     group.append(make("path", { class: "curve", d: `M${trace(0).join("L")}`, ...pen(line) }));
-    if (line.points.length <= 3) {
+    if (line.points.length <= (line.hasDots ? 40 : 3)) {
       group.append(...line.points.map((p) => make("circle", { cx: x.at(p.x), cy: y.at(p.y), r: 2.5, fill })));
     }
     plot.append(group);
@@ -146,13 +148,24 @@ function addMarks(svg, metric, axis, runs, x) {
   return texts.length > 3 ? [...texts.slice(0, 3), `${texts.length - 3} more are marked.`] : texts;
 }
 
+// Lines of at most so many characters, broken at spaces where there are any.
+const wrapped = (text, most) => text.match(new RegExp(`\\S.{0,${most - 1}}(?=\\s|$)|\\S{1,${most}}`, "gsu")) ?? [""];
+
 function save(svg, metric, lines) {
-  const width = Math.max(BOX.width, BOX.left + 30 + 7 * most(lines.map((line) => line.label.length)));
-  const height = BOX.height + 6 + 15 * lines.length;
-  lines.forEach((line, n) => {
-    const top = BOX.height + 12 + 15 * n;
-    svg.append(make("path", { d: `M${BOX.left},${top - 4}h20`, ...pen(line) }), words(line.label, BOX.left + 26, top, "start"));
-  });
+  const width = BOX.width;
+  let top = BOX.height + 12;
+  function write(text, left) {
+    for (const part of wrapped(text, Math.floor((width - left) / 6.6))) {
+      svg.append(words(part, left, top, "start"));
+      top += 14;
+    }
+  }
+  for (const line of lines) {
+    svg.append(make("path", { d: `M10,${top - 4}h20`, ...pen(line) }));
+    write(line.label, 36);
+  }
+  if (svg.querySelector(".band")) write(BAND, 10);
+  const height = top - 6;
   const paper = { viewBox: `0 0 ${width} ${height}`, width, height, color: "black" };
   for (const [name, value] of Object.entries(paper)) svg.setAttribute(name, value);
   // XML has no way to write these characters.
@@ -161,13 +174,13 @@ function save(svg, metric, lines) {
   make("a", { href: URL.createObjectURL(file), download: `${metric.replace(/\W+/g, "-")}.svg` }).click();
 }
 
-function addReadout(svg, caption, axis, lines, x, y) {
+function addReadout(svg, caption, metric, axis, lines, x, y) {
   const marker = make("circle", { class: "marker", r: 4, stroke: "currentColor", visibility: "hidden" });
   let [row, column] = [0, 0];
   function show() {
     const line = lines[row];
     const point = line.points[(column = Math.min(Math.max(column, 0), line.points.length - 1))];
-    const parts = [`${exact(point.y)} at ${exact(point.x)} ${AXES[axis]}`];
+    const parts = [`${exact(point.y)} at ${exact(point.x)} ${axis}`];
     if (point.runs > 1) parts.push(`the mean of ${point.runs} runs, with std ${exact(point.spread)}`);
     if (point.rows > 1) parts.push(`averaged over ${point.rows} rows`);
     caption.textContent = `${parts.join(", ")}: ${line.label}`;
@@ -195,9 +208,10 @@ function addReadout(svg, caption, axis, lines, x, y) {
   svg.onfocus = show;
   svg.append(marker);
   svg.setAttribute("tabindex", 0);
+  svg.setAttribute("aria-label", `${metric}. The arrow keys read its points.`);
 }
 
-function chart(metric, { axis, isLog, hidden }) {
+function chart(metric, { axis, isLog, hidden, eachRun }) {
   const fits = (point) => point[axis] !== null && (!isLog || point[VALUE] > 0);
   const shown = data.runs.filter((run) => !hidden.includes(run.setting) && Object.hasOwn(run.curves, metric));
   const runs = shown.map((run) => ({ ...run, points: run.curves[metric].filter(fits) })).filter((run) => run.points.length);
@@ -211,18 +225,40 @@ function chart(metric, { axis, isLog, hidden }) {
     figure.append(make("div", { class: "note" }, "Nothing to draw. ", ...notes));
     return figure;
   }
-  const [lines, wild] = [linesOf(runs, axis), isLog ? [] : outliers(runs, metric)];
+  const [lines, wild] = [linesOf(runs, axis, eachRun), isLog ? [] : outliers(runs, metric)];
   if (wild.length) notes.push(`${wild.length} run(s) leave the chart. The log scale shows them.`);
   const values = runs.filter((run) => !wild.includes(run)).flatMap((run) => run.points.map((p) => p[VALUE]));
   if (metric.startsWith("perf/") && !isLog) values.push(0);
   const starts = metric.endsWith(", each step") ? lines.map((line) => line.points[0].x) : [0];
   const x = scale([...starts, ...lines.map((line) => most(line.points.map((p) => p.x)))], BOX.left, BOX.right);
   const y = scale(values, BOX.bottom, BOX.top, isLog, 0.04);
-  const svg = drawing(metric, axis, lines, x, y);
-  svg.setAttribute("aria-label", `${metric}. The arrow keys read its points.`);
+  const svg = drawing(metric, AXES[axis], lines, x, y);
   notes.push(...addMarks(svg, metric, axis, runs, x));
-  addReadout(svg, caption, axis, lines, x, y);
-  heading.append(make("button", { onclick: () => save(drawing(metric, axis, lines, x, y), metric, lines) }, "Save SVG"));
+  addReadout(svg, caption, metric, AXES[axis], lines, x, y);
+  heading.append(make("button", { onclick: () => save(drawing(metric, AXES[axis], lines, x, y), metric, lines) }, "Save SVG"));
   figure.append(svg, make("div", { class: "note" }, notes.join(" ")), caption);
   return figure;
+}
+
+// Lines of { x, y } against a logarithmic x. `mark` is an x to draw a dashed line at.
+function plot({ title, x: across, y: up, lines: given, mark }, isLog, hidden = []) {
+  const fits = (point) => !hidden.includes(point.setting) && (!isLog || point.y > 0);
+  const filled = (line) => line.points.filter(fits).map((point) => ({ spread: 0, ...point }));
+  const all = given.map((line, setting) => ({ label: line.label, setting, hasDots: true, points: filled(line) }));
+  const lines = all.filter((line) => line.points.length);
+  const points = lines.flatMap((line) => line.points);
+  if (!points.length) return "";
+  const x = scale(points.map((point) => point.x), BOX.left, BOX.right, true, 0.04);
+  const y = scale(points.map((point) => point.y), BOX.bottom, BOX.top, isLog, 0.04);
+  function drawn() {
+    const svg = drawing(up, across, lines, x, y);
+    if (mark) svg.append(make("path", { class: "mark", d: `M${x.at(mark)},${BOX.bottom}V${BOX.top}`, ...pen({ setting: 3, failed: true }) }));
+    return svg;
+  }
+  const [svg, caption] = [drawn(), make("figcaption", { "aria-live": "polite" })];
+  addReadout(svg, caption, up, across, lines, x, y);
+  const sample = (line) => make("svg", { width: 20, height: 8 }, make("path", { ...pen(line), "stroke-width": 3, d: "M0,4H20" }));
+  const legend = make("div", { class: "note legend" }, ...lines.map((line) => make("span", {}, sample(line), line.label)));
+  const heading = make("h3", {}, title, make("button", { onclick: () => save(drawn(), title, lines) }, "Save SVG"));
+  return make("figure", { "data-plot": title }, heading, svg, legend, caption);
 }

@@ -59,6 +59,12 @@ def differing_keys(runs: list[Values]) -> list[str]:
     return sorted(kept, key=lambda key: key in REPEATS)
 
 
+def other_differing_keys(runs: list[Values], columns: list[str]) -> list[str]:
+    """Those that get no column: how a run was carried out, and one class's own arguments."""
+    differing = _differing(runs, [key for run in runs for key in (*run.defining, *run.others)])
+    return [key for key in differing if key not in columns]
+
+
 def shown(key: str, runs: list[Values]) -> tuple[str, list[str]]:
     """A column's heading and cells. A class is given without its module, if that is enough."""
     cells = [run.text(key) for run in runs]

@@ -1,4 +1,4 @@
-"""Runs side by side: a row for each run, and one for each setting over its seeds."""
+"""Runs side by side: what tells them apart, which are one setting, and a row for each."""
 
 import math
 import statistics
@@ -8,7 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from evenstep.errors import UserError
-from evenstep.reports.columns import REPEATS, Values, differing_keys, shown, with_code
+from evenstep.reports.columns import (
+    REPEATS,
+    Values,
+    differing_keys,
+    other_differing_keys,
+    shown,
+    with_code,
+)
 from evenstep.reports.results import Result
 from evenstep.sources.advice import listed
 from evenstep.tracking.directions import known_mode
@@ -25,7 +32,9 @@ class Comparison:
         values = {each: found for each in results if (found := _values(each, values_of))}
         self.differing_files = differing_files(each.code for each in values.values())
         values = {each: with_code(own, self.differing_files) for each, own in values.items()}
-        columns = [shown(key, [*values.values()]) for key in differing_keys([*values.values()])]
+        keys = differing_keys([*values.values()])
+        self.keys_left_out = other_differing_keys([*values.values()], keys)
+        columns = [shown(key, [*values.values()]) for key in keys]
         self.keys = [heading for heading, _ in columns]
         self.cells = {each: [""] * len(columns) for each in results}
         self.cells |= {each: [cells[n] for _, cells in columns] for n, each in enumerate(values)}
@@ -33,9 +42,10 @@ class Comparison:
         self.setting_keys = [key for key in self.keys if key not in REPEATS]
         groups = defaultdict(list)
         for each in self.results:
-            own = ("" if cell == "null" else cell for cell in self._setting_cells(each))
+            own = ("" if cell == "null" else cell for cell in self.setting_cells(each))
             groups[tuple(own) if each in values else each].append(each)
         self.settings = list(groups.values())
+        self.longest_label = max(len(self.label(group[0], False)) for group in self.settings)
         self.metrics = list(dict.fromkeys(name for each in self.results for name in each.curves))
         objectives = [each.objective for each in results if each.objective]
         self.stated_modes = dict(objectives)
@@ -68,52 +78,35 @@ class Comparison:
         scores = ["metric", "best", "last"] if is_mixed else [f"best {name}", f"last {name}"]
         rows = []
         for each in self.results:
-            own = metric or self._metric_of([each])
+            own = metric or self.metric_of([each])
             row: list[Any] = [*self.cells[each], each.status, each.step, *[own][:is_mixed]]
-            row += [self._best(each, own), each.last(own)]
+            row += [self.best(each, own), each.last(own)]
             row += [each.median("perf/records_per_s"), each.median("perf/data_wait")]
             rows.append([*row, each.parameters, each.summary.get("flops"), self.path_of(each)])
         others = ["records/s", "data wait", "parameters", "flops", "folder"]
         return [*self.keys, "status", "step", *scores, *others], rows
 
-    def summary(self, metric: str | None = None) -> Table:
-        """The mean and the sample standard deviation over each setting's finished runs."""
-        rows, bests = [], {}
-        for number, group in enumerate(self.settings):
-            own = metric or self._metric_of(group)
-            done = [each for each in group if each.status == "finished"]
-            tested = own.replace("val/", "test/", 1) if own.startswith("val/") else ""
-            best = _mean_and_spread([self._best(each, own) for each in done])
-            scores = [*best, *_mean_and_spread([each.last(own) for each in done])]
-            scores += _mean_and_spread([each.last(tested) for each in done])
-            counts = len(done), len(group) - len(done)
-            rows.append(
-                [*self._setting_cells(group[0]), *counts, own, *scores, group[0].parameters, ""]
-            )
-            if own == (metric or self.metric) and best[0] is not None and not math.isnan(best[0]):
-                bests[number] = best[0] if self.mode(own) == "max" else -best[0]
-        if len(bests) > 1 and self.mode(metric or self.metric) is not None:
-            rows[max(bests, key=bests.__getitem__)][-1] = "best"
-        scored = (
-            f"{kind}: {what}" for kind in ("best", "last", "test") for what in ("mean", "std")
-        )
-        return [
-            *self.setting_keys,
-            "runs",
-            "unfinished",
-            "metric",
-            *scored,
-            "parameters",
-            "mark",
-        ], rows
+    def shown_runs(self, metric: str | None = None) -> Table:
+        """For readers: the name and the score come first, and the keys last."""
+        headings, rows = self.runs(metric)
+        keys, is_mixed = len(self.keys), self.is_mixed and metric is None
+        scores = range(keys + 2, keys + 4 + is_mixed)
+        others = range(scores.stop, len(headings) - 1)
+        order = [len(headings) - 1, *scores, keys, keys + 1, *others, *range(keys)]
+        return ["run", *(headings[n] for n in order[1:])], [[row[n] for n in order] for row in rows]
 
     def notes(self) -> list[str]:
-        if not self.differing_files:
-            return []
-        return [
-            f"The runs' code differs in {listed(self.differing_files, 8)}, so they are kept apart "
-            "by `code`. `evenstep report --pool-code` takes them as the same."
-        ]
+        notes = []
+        if self.differing_files:
+            notes.append(
+                f"The runs' code differs in {listed(self.differing_files, 8)}, so they are kept "
+                "apart by `code`. `evenstep report --pool-code` takes them as the same."
+            )
+        if self.keys_left_out:
+            notes.append(
+                f"They also differ in keys without a column: {listed(self.keys_left_out, 40)}."
+            )
+        return notes
 
     def failures(self) -> list[str]:
         return [
@@ -122,16 +115,16 @@ class Comparison:
             if each.summary.get("error")
         ]
 
-    def _best(self, result: Result, metric: str) -> float | None:
+    def best(self, result: Result, metric: str) -> float | None:
         is_score = not (
             metric == "lr" or metric.startswith(("lr/", "perf/")) or "grad_norm" in metric
         )
         return result.best(metric) if is_score else None
 
-    def _setting_cells(self, result: Result) -> list[str]:
+    def setting_cells(self, result: Result) -> list[str]:
         return self.cells[result][: len(self.setting_keys)]
 
-    def _metric_of(self, group: list[Result]) -> str:
+    def metric_of(self, group: list[Result]) -> str:
         return next((each.objective[0] for each in group if each.objective), self.metric)
 
 
@@ -147,10 +140,3 @@ def _order(cell: str) -> tuple[float, str]:
         return float(cell), ""
     except ValueError:
         return math.inf, cell
-
-
-def _mean_and_spread(scores: list[float | None]) -> list[float | None]:
-    values = [each for each in scores if each is not None]
-    if not values or any(map(math.isnan, values)):
-        return [math.nan if values else None, None]
-    return [statistics.mean(values), statistics.stdev(values) if len(values) > 1 else None]

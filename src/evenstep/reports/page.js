@@ -1,6 +1,6 @@
 // The page. All that the reader chooses is in `state`, which the browser keeps for Back.
 const everything = [...data.settings.keys()];
-const fresh = { view: data.chosen, axis: data.axis ?? 0, isLog: false, hidden: [], summaryOrder: null, runsOrder: null };
+const fresh = { view: data.chosen, axis: data.axis ?? 0, isLog: false, eachRun: false, hidden: [], summaryOrder: null, runsOrder: null };
 const key = JSON.stringify([data.settings, data.views.map((view) => view.metric)]);
 const state = history.state?.key === key ? history.state : { key, ...fresh };
 const [overview, controls, charts, runs] = ["summary", "axes", "charts", "runs"].map((id) => make("div", { id }));
@@ -8,7 +8,11 @@ const [overview, controls, charts, runs] = ["summary", "axes", "charts", "runs"]
 function change(update) {
   history.replaceState(Object.assign(state, update), "");
   const focused = document.activeElement?.id;
+  const tables = () => [overview, runs].map((part) => part.querySelector(".wide") ?? {});
+  const [across, down] = [tables().map((part) => part.scrollLeft), scrollY];
   draw();
+  tables().forEach((part, n) => (part.scrollLeft = across[n]));
+  scrollTo(scrollX, down);
   document.getElementById(focused)?.focus({ preventScroll: true });
 }
 
@@ -31,16 +35,20 @@ function legend(row, setting) {
   box.checked = !isHidden;
   const sample = make("svg", { width: 24, height: 10 }, make("path", { ...pen({ setting }), "stroke-width": 4, d: "M4,5H24" }));
   const only = button("only this", { hidden: everything.filter((n) => n !== setting) }, undefined, `only ${setting}`);
+  const members = data.runs.filter((run) => run.setting === setting);
+  named(row, members.length === 1 ? members[0] : null);
   row.prepend(make("td", {}, box, sample, only));
-  row.classList.toggle("best", data.views[state.view].summary[1][setting].at(-1) === "best");
-  row.onpointerenter = (event) => highlight(event.pointerType === "mouse" ? setting : null);
+  row.classList.toggle("best", ["best", "tied"].includes(data.views[state.view].marks[setting]));
+  row.onpointerenter = (event) => highlight(event.pointerType === "mouse" && !isHidden ? setting : null);
   row.onpointerleave = () => highlight(null);
 }
 
-function link(row, run) {
-  const { page } = data.runs[run];
-  const href = `${page}#up=${page.split("/").length - 2}`;
-  row.lastChild.replaceChildren(make("a", { href }, row.lastChild.textContent));
+// A row starts with its name, which links to the run's page if there is one.
+function named(row, run) {
+  const [cell, text] = [row.firstChild, row.firstChild.textContent];
+  const href = run && `${run.page}#up=${run.page.split("/").length - 2}`;
+  cell.className = "name";
+  cell.replaceChildren(run ? make("a", { href }, text) : make("span", {}, text));
 }
 
 function drawSummary(view) {
@@ -48,31 +56,31 @@ function drawSummary(view) {
   const select = make("select", { id: "metric", autocomplete: "off" }, ...options);
   select.value = state.view;
   select.onchange = () => change({ view: Number(select.value) });
-  const [headings, rows] = structuredClone(view.summary);
-  const at = headings.lastIndexOf("unfinished");
-  const isOneMetric = rows.every((row) => row[at + 1] === rows[0][at + 1]);
-  for (const row of rows) row.splice(at, 2, row[at] || null, isOneMetric ? null : row[at + 1]);
   const summary = (summaryOrder) => change({ summaryOrder });
   const first = make("th", {}, button("all", { hidden: [] }), " / ", button("none", { hidden: everything }));
   overview.replaceChildren(
     make("div", { class: "controls" }, make("label", { for: "metric" }, "Metric"), select, `${view.direction}.`),
-    table([headings, rows], { order: state.summaryOrder, onsort: summary, decorate: legend, first }),
+    table(view.summary, { order: state.summaryOrder, onsort: summary, decorate: legend, first }),
+    make("p", { class: "note" }, `Low to high is a 95% interval. A difference is from the best mean. ${view.verdict}`),
   );
 }
 
 function draw() {
   const view = data.views[state.view];
   if (!data.details) drawSummary(view);
+  const link = (row, run) => named(row, data.details ? null : data.runs[run]);
   const each = (runsOrder) => change({ runsOrder });
-  runs.replaceChildren(table(view.runs, { order: state.runsOrder, onsort: each, decorate: data.details ? null : link }));
+  runs.replaceChildren(table(view.runs, { order: state.runsOrder, onsort: each, decorate: link }));
   const isKnown = (axis) => axis < AXES.indexOf("tokens") || data.runs.some((run) => Object.values(run.curves).some((points) => points[0]?.[axis] != null));
   const axes = AXES.map((name, axis) => button(name === "seconds" ? "wall time" : name, { axis }, axis === state.axis)).filter((_, axis) => isKnown(axis));
-  const band = data.runs.length > data.settings.length ? "A line is the mean over seeds, and its band one std each way." : "";
+  const hasSeeds = data.runs.length > data.settings.length;
+  const seeds = hasSeeds ? button("single seeds", { eachRun: !state.eachRun }, state.eachRun) : "";
   const log = button("log scale", { isLog: !state.isLog }, state.isLog);
-  controls.replaceChildren("Against", ...axes, log, make("span", { class: "note" }, band));
+  controls.replaceChildren("Against", ...axes, log, seeds, make("span", { class: "note" }, hasSeeds && !state.eachRun ? BAND : ""));
   const rank = (name) => (name === (view.metric ?? data.metric) ? -1 : name.startsWith("perf/") ? 2 : /^lr|grad_norm/.test(name) ? 1 : 0);
   const metrics = data.views.slice(1).map(({ metric }) => metric).sort((a, b) => rank(a) - rank(b));
   charts.replaceChildren(...metrics.map((metric) => chart(metric, state)));
+  if (view.plot) charts.children[0].after(plot(view.plot, state.isLog, state.hidden));
 }
 
 function logged({ name, kind, steps, logged }) {

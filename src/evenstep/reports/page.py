@@ -12,7 +12,9 @@ from urllib.parse import quote
 
 from evenstep.errors import UserError
 from evenstep.reports.comparison import Comparison, Table
+from evenstep.reports.ladder import compute_plot
 from evenstep.reports.results import Result
+from evenstep.reports.summary import Summary
 from evenstep.secret_values import written_secrets
 from evenstep.spreadsheets import read_csv
 from evenstep.storage import write_text
@@ -20,7 +22,7 @@ from evenstep.tracking.media import Kind, find_media
 from evenstep.tracking.run_folder import RunFolder
 
 PAGE = "report.html"
-_VERSION = b'<meta name="generator" content="evenstep report 3">'
+_VERSION = b'<meta name="generator" content="evenstep report 4">'
 _MOST_MEDIA_STEPS, _MEDIA_BYTES = 24, 16 * 2**20  # for one name, and for all
 _MOST_CHARACTERS, _MOST_ROWS = 20_000, 200
 
@@ -75,10 +77,10 @@ def page_data(comparison: Comparison, metric: str | None = None) -> dict[str, An
     }
 
 
-def page_text(data: dict[str, Any]) -> str:
+def page_text(data: dict[str, Any], script: str = "page") -> str:
     here = Path(__file__).parent
     page = (here / "page.html").read_text(encoding="utf-8")
-    scripts = (here / f"{name}.js" for name in ("elements", "chart", "page"))
+    scripts = (here / f"{name}.js" for name in ("elements", "chart", script))
     page = page.replace("/* scripts */", "\n".join(p.read_text(encoding="utf-8") for p in scripts))
     # With no `<` in it, nothing in the data can end its element.
     text = json.dumps(data, separators=(",", ":")).replace("<", r"\u003c")
@@ -89,13 +91,16 @@ def _view(comparison: Comparison, metric: str | None) -> dict[str, Any]:
     def for_json(table: Table) -> Table:
         return table[0], [[_without_nan(cell) for cell in row] for row in table[1]]
 
-    name = metric or comparison.metric
+    name, summary = metric or comparison.metric, Summary(comparison, metric)
     return {
         "metric": metric,
         "mode": comparison.mode(name),
         "direction": f"{name}: {comparison.direction(name)}",
-        "summary": for_json(comparison.summary(metric)),
-        "runs": for_json(comparison.runs(metric)),
+        "summary": for_json(summary.shown()),
+        "marks": [standing.mark for standing in summary.standings],
+        "verdict": summary.verdict(),
+        "plot": compute_plot(summary),
+        "runs": for_json(comparison.shown_runs(metric)),
     }
 
 

@@ -1,14 +1,17 @@
-"""Prints the tables of a run or a sweep, and writes them as CSV files and as `report.html`."""
+"""Prints the tables of a run or a sweep, and writes them as CSV, as LaTeX and as `report.html`."""
 
 import re
 from pathlib import Path
 
 from evenstep.errors import UserError, nearest
 from evenstep.reports.comparison import Comparison, ValuesOf
+from evenstep.reports.intervals import CONFIDENCE
+from evenstep.reports.latex import FIRST_LINE, latex_table
 from evenstep.reports.page import PAGE, refresh_run_page, write_page
 from evenstep.reports.results import Result, find_runs
+from evenstep.reports.summary import Summary
 from evenstep.reports.tables import aligned, printable, write_csv
-from evenstep.storage import writing_output
+from evenstep.storage import write_text, writing_output
 from evenstep.tracking.metrics_file import count_damaged_lines
 from evenstep.tracking.run_folder import RunFolder
 
@@ -17,6 +20,7 @@ _MARKS = {
     PAGE: rb"(?s).{0,500}<title>evenstep</title>",
     "report.csv": rb"[^\n]*status,step,",
     "summary.csv": rb"[^\n]*runs,[^\n]*metric,",
+    "summary.tex": re.escape(FIRST_LINE.encode()),
 }
 
 
@@ -30,18 +34,21 @@ def write_report(
         raise UserError(f"no run has logged {metric}. {nearest(metric, comparison.metrics)}")
     if mode is not None:
         comparison.stated_modes[metric or comparison.metric] = mode
-    _print(comparison, metric)
+    summary = Summary(comparison, metric)
+    _print(summary, metric)
     for name in _MARKS:
         refuse_to_replace(folder / name, name)
     write_csv(folder / "report.csv", *comparison.runs(metric))
     scored = [name for name in comparison.metrics if name != "lr" and not name.startswith("perf/")]
-    rows = [row for name in scored for row in comparison.summary(name)[1]]
-    write_csv(folder / "summary.csv", comparison.summary()[0], rows)
+    rows = [row for name in scored for row in Summary(comparison, name).table()[1]]
+    write_csv(folder / "summary.csv", summary.table()[0], rows)
+    with writing_output(folder / "summary.tex"):
+        write_text(folder / "summary.tex", latex_table(summary))
     for result in comparison.results if paths != [folder] else ():
         refresh_run_page(result)
     with writing_output(folder / PAGE):
         page = write_page(comparison, metric)
-    print(f"\nThe curves are in {page}, and the tables in summary.csv and report.csv beside it.")
+    print(f"\nThe curves are in {page}, and the tables beside it as CSV and LaTeX.")
 
 
 def refuse_to_replace(path: Path, kind: str) -> None:
@@ -51,16 +58,20 @@ def refuse_to_replace(path: Path, kind: str) -> None:
                 raise UserError(f"{path} is not from evenstep, and would be replaced.\nRename it.")
 
 
-def _print(comparison: Comparison, metric: str | None) -> None:
+def _print(summary: Summary, metric: str | None) -> None:
+    comparison = summary.comparison
     if len(comparison.results) > 1:
-        name, (headings, rows) = metric or comparison.metric, comparison.summary(metric)
-        at = len(comparison.setting_keys)
-        for row in rows:  # `aligned` leaves out a column that is empty throughout
-            row[at + 1] = row[at + 1] or None
-            row[at + 2] = row[at + 2] if comparison.is_mixed and metric is None else None
-        print(f"{printable(name)} ({comparison.direction(name)}), over seeds and folds")
-        print(aligned(headings, rows), end="\n\n")
-    print(aligned(*comparison.runs(metric)))
+        headings, rows = summary.shown()
+        width = len(headings) - len(
+            comparison.setting_keys
+        )  # the name says the keys, or the runs do
+        print(
+            f"{printable(summary.metric)} ({comparison.direction(summary.metric)}), over seeds and "
+            f"folds. Low to high is a {CONFIDENCE:.0%} interval."
+        )
+        print(aligned(headings[:width], [row[:width] for row in rows]))
+        print(f"{summary.verdict()}\n".lstrip())
+    print(aligned(*comparison.shown_runs(metric)))
     for failure in comparison.failures():
         print(f"Failed: {printable(failure)}")
     for note in comparison.notes():
