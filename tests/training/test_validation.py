@@ -195,3 +195,12 @@ def test_a_crash_in_validation_costs_no_training(cli, monkeypatch, ranks):
     cli("resume", "run")
     cli("train", *overrides, "hydra.run.dir=whole")
     assert_same_run("run", "whole")
+
+
+class Paired(Stoppable):
+    def evaluate(self, model, batch):
+        return {"loss": self.loss(model, batch)}
+
+
+def test_a_sum_and_its_weight_are_not_added_up_as_two_rows(refused):
+    assert "output loss is a pair" in refused("train", *own(task=Paired))

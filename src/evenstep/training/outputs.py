@@ -40,6 +40,11 @@ class Outputs:
 
     def add(self, positions: range, outputs: Mapping[str, Any]) -> None:
         for name, value in outputs.items():
+            if _is_sum_and_weight(value) and len(positions) != 2:
+                raise UserError(
+                    f"the task's output {name} is a pair, as `loss` returns it, and not a row for "
+                    f'each record.\nReturn: {{"{name}": the sum, "weight": the weight}}'
+                )
             kind, value = _kept(name, value)
             if self._kinds.setdefault(name, kind) != kind:
                 raise _mixed(name)
@@ -90,6 +95,10 @@ def joined(of_ranks: list[Packed]) -> dict[str, Any]:
             else:
                 result[name] = _rows(name, ordered, records[order].tolist())
     return result
+
+
+def _is_sum_and_weight(value: Any) -> bool:
+    return isinstance(value, tuple) and len(value) == 2 and getattr(value[0], "ndim", 1) == 0
 
 
 def _kept(name: str, value: Any) -> tuple[str, Any]:
