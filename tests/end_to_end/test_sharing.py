@@ -22,7 +22,7 @@ class Plain:
         return functional.cross_entropy(model(batch[0]), batch[1], reduction="sum"), len(batch[1])
 
     def evaluate(self, model, batch):
-        return {"loss": self.loss(model, batch)}
+        return {"loss": self.loss(model, batch)[0]}
 
     best_metric = "val/loss"
 

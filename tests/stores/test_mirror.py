@@ -57,6 +57,13 @@ def test_a_run_goes_on_from_its_mirror_with_the_same_bits(cli, interrupted, stor
     assert scores[0]["val/loss"] == scores[1]["val/loss"]
 
 
+def test_kept_checkpoints_are_mirrored(cli, store, toy):
+    remote = f"checkpoint.remote={store.url}/kept"
+    cli("train", *toy, remote, "checkpoint.keep_every=3batches", "hydra.run.dir=run")
+    scores = json.loads(cli("eval", f"{store.url}/kept", "--checkpoint=kept-step-3", "--json").out)
+    assert scores["step"] == 3
+
+
 def test_no_fork_or_other_run_writes_over_a_mirror(cli, refused, store, toy):
     url = f"{store.url}/a"
     cli("train", *toy, f"checkpoint.remote={url}", RUN)

@@ -154,3 +154,23 @@ def test_media_reach_wandb_and_tensorboard(cli):
         assert history("run", f"{name}/_type") == [(4, f"{kind}-file"), (8, f"{kind}-file")]
     assert "&lt;b&gt;" in next(Path("run/wandb").rglob("words*.html")).read_text()
     assert [step for step, _ in history("run", "val/loss")] == [4, 8]
+
+
+@pytest.mark.slow
+def test_mlflow_gets_one_run_with_each_point_once_across_a_crash(cli, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    mlflow = pytest.importorskip("mlflow")
+    run = "train", *TOY, "logger=mlflow", "schedule.checkpoint_every=4batches", "hydra.run.dir=run"
+    monkeypatch.setenv("TOY_TROUBLE", "raise 7 0")
+    cli(*run, status=1)
+    client = mlflow.MlflowClient(f"sqlite:///{Path('mlflow.db').absolute()}")
+    experiments = [client.get_experiment_by_name("evenstep").experiment_id]
+    assert [found.info.status for found in client.search_runs(experiments)] == ["FAILED"]
+    monkeypatch.delenv("TOY_TROUBLE")
+    assert "is now off" not in cli(*run).out
+    (found,) = client.search_runs(experiments)
+    assert (found.info.status, found.data.params["batch_size"]) == ("FINISHED", "8")
+    points = client.get_metric_history(found.info.run_id, "train/loss")
+    expected = zip(range(8, 97, 8), column("run", "train/loss"), strict=True)
+    assert sorted((point.step, point.value) for point in points) == list(expected)

@@ -94,7 +94,9 @@ class Checkpoints:
         self.last_step = last_step  # of `last.pt`, if it is known to be intact
 
     def named(self, name: str) -> Path:
-        """`last`, `best`, or another file's name."""
+        """`last`, `best`, another file's name, or any file's absolute path."""
+        if Path(name).is_absolute() and Path(name).is_file():
+            return Path(name)
         path = self.folder / (name if name.endswith(".pt") else f"{name}.pt")
         if not path.is_file():
             known = [each.stem for each in self.folder.glob("*.pt")]

@@ -11,11 +11,9 @@ from evenstep.config.factory import Factory
 from evenstep.config.saved import SavedRun
 from evenstep.refusals import refuse
 from evenstep.sources.contents import Contents, changes
+from evenstep.sources.holdout import HOLDOUT_KEYS
 
-_HOLDOUT = tuple(
-    f"dataset.{key}"
-    for key in ("val_fraction", "default_val_fraction", "folds", "fold", "split_seed", "split_by")
-)
+_HOLDOUT = tuple(f"dataset.{key}" for key in HOLDOUT_KEYS)
 _SOURCE = ("dataset.train", "dataset.root", "dataset.name", "dataset.subset", "dataset.file")
 
 

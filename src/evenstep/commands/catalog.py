@@ -1,10 +1,12 @@
 """Every command, in the order in which `--help` lists them."""
 
 from evenstep.commands import (
+    average,
     check,
     diff,
     evaluate,
     export,
+    find_lr,
     fork,
     import_config,
     new,
@@ -27,11 +29,13 @@ COMMANDS = {
     "eval": evaluate.COMMAND,
     "predict": predict.COMMAND,
     "export": export.COMMAND,
+    "average": average.COMMAND,
     "show": show.COMMAND,
     "replay": replay.COMMAND,
     "diff": diff.COMMAND,
     "check": check.COMMAND,
     "profile": profile.COMMAND,
+    "find-lr": find_lr.COMMAND,
     "report": report.COMMAND,
     "import": import_config.COMMAND,
     "new": new.COMMAND,

@@ -3,10 +3,10 @@
 import argparse
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 RUN = {"metavar": "RUN", "help": "a run's folder, or its mirror's URL"}
-CHECKPOINT = {"help": "best (default, if there is one), last or a file's name"}
 WEIGHTS = {"choices": ["model", "ema"], "help": "default: those that best.metric is of"}
 
 
@@ -22,6 +22,18 @@ class Command:
     @property
     def takes_overrides(self) -> bool:
         return "overrides" in self.usage
+
+
+def checkpoint_name(text: str) -> str:
+    """A file's path becomes absolute, since a run's code works in the run's own directory."""
+    path = Path(text).expanduser()
+    return str(path.absolute()) if path.suffix and path.is_file() else text
+
+
+CHECKPOINT = {
+    "type": checkpoint_name,
+    "help": "best (default, if there is one), last, another of its names, or a file of weights",
+}
 
 
 def switch(text: str) -> dict[str, Any]:

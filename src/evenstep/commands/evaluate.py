@@ -33,7 +33,7 @@ def evaluate(options: argparse.Namespace, arguments: list[str]) -> int:
             print(json.dumps({"checkpoint": path.name, "step": step, **finite(scores)}))
             continue
         records = sum(int(n) for name, n in scores.items() if name.endswith("/records"))
-        print(f"{path.name}, of step {step}, on {records:,} records")
+        print(f"{trained.describe('model')}, on {records:,} records")
         print(scores_text(scores, options.split if options.split in ("test", "train") else "val"))
         if predictions:
             print(f"The predictions are in {predictions}")

@@ -3,7 +3,7 @@
 import argparse
 from dataclasses import replace
 
-from evenstep.commands.command import RUN, Command, switch
+from evenstep.commands.command import RUN, Command, checkpoint_name, switch
 from evenstep.commands.train import start
 
 
@@ -31,7 +31,8 @@ COMMAND = Command(
     {
         "run": RUN,
         "--checkpoint": {
-            "help": "last, best or a file's name (default: the last before skip_steps)"
+            "type": checkpoint_name,
+            "help": "last, best, a name or a file (default: the last before skip_steps)",
         },
         "--weights-only": switch("start at step 0, with only the weights"),
     },

@@ -20,7 +20,7 @@ def predict(options: argparse.Namespace, arguments: list[str]) -> int:
 
     source, out = (Path(each).expanduser().absolute() for each in (options.input, options.out))
     if not source.exists():
-        raise UserError(f"{options.input} does not exist. Name images, an array or a YAML file.")
+        raise UserError(f"{options.input} does not exist. Name images, an array, a table or YAML.")
     if out.is_dir() or not out.parent.is_dir():
         raise UserError(f"--out {options.out} must name a file in a folder that exists.")
     request = read_request(arguments)
@@ -47,7 +47,7 @@ COMMAND = Command(
     "Predict for unlabelled data.",
     {
         "run": RUN,
-        "input": {"metavar": "INPUT", "help": "a folder of images, an array, or a dataset's YAML"},
+        "input": {"metavar": "INPUT", "help": "images, an array, a table, or a dataset's YAML"},
         "--out": {"metavar": "FILE", "required": True, "help": "a .csv or .jsonl file to write"},
         "--checkpoint": CHECKPOINT,
         "--weights": WEIGHTS,

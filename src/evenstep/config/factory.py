@@ -41,6 +41,8 @@ from evenstep.sources.labels import classes_of, targets_of
 from evenstep.sources.lanes import Lanes
 from evenstep.sources.parts import lengths_of, parts_of, tokens_per_record
 from evenstep.sources.splits import Splits, choose_splits
+from evenstep.sources.tabular.encoding import describe
+from evenstep.sources.tabular.rows import encoding_for, table_in
 from evenstep.training import Task
 from evenstep.training.backends import torch_switches
 from evenstep.training.gpu import kernel_options, with_channels_last
@@ -128,6 +130,11 @@ class Factory:
         if self.trained_on is None:
             self.trained_on = read_trained_on(self.job, is_saved=bool(self.job.folder))
         splits = choose_splits(self.dataset, config, extra, self.trained_on)
+        if encoding := encoding_for(splits.train, self.facts.get("table")):
+            self.facts["table"] = encoding
+            splits.notes += describe(encoding)
+            for dataset in (splits.train, *splits.validated.values()):
+                self.encoded(dataset)
         if config.token_budget is not None:
             splits.train = Buckets(splits.train, config.token_budget)
             splits.notes += splits.train.plan_notes
@@ -148,7 +155,14 @@ class Factory:
                 "chose the checkpoint.\nTrain with dataset.val=null, which holds out a part of "
                 "dataset.train.",
             )
-        return checked("test", test)
+        return self.encoded(checked("test", test))
+
+    def encoded(self, dataset: Any) -> Any:
+        """A table gets the scaling and the categories of the training rows."""
+        if (table := table_in(dataset)) is not None:
+            if "table" in self.facts or table_in(self.splits.train) is not None:
+                table.use(self.facts["table"])
+        return dataset
 
     def plan(self, dataset_size: int | None, length: str | None = None) -> Plan:
         """With a `length`, the plan that the run would have if it were that long."""

@@ -69,11 +69,12 @@ class Job:
         kept = ("name", "overrides", "workdir", "sweep", "links", "references", "commits")
         return {name: getattr(self, name) for name in kept}
 
-    def continuing(self, accept: list[str], commits: dict[str, str]) -> "Job":
-        """With the checks that its run has waived so far, and the commits that it is pinned to."""
+    def continuing(self, accept: list[str], commits: dict[str, str], table: Config | None) -> "Job":
+        """With its run's waived checks so far, its pinned commits, and its table's encoding."""
         names = list(dict.fromkeys([*accept, *self.config.get("accept", ())]))
         config = self.config | {"accept": names} if names else self.config
-        return replace(self, config=config, commits=commits)
+        facts = self.facts | {"table": table} if table else self.facts
+        return replace(self, config=config, commits=commits, facts=facts)
 
     def moved_to(self, folder: Path) -> "Job":
         """A sweep's job under another name, which its mirror has too."""

@@ -50,7 +50,7 @@ def run_attempt(job: Job, ranks: Ranks, on_hang: Callable[[Exception], None]) ->
         cleanup.enter_context(job.in_workdir())
         mirror = mirror_of(job, folder, console.info) if ranks.is_rank_zero else None
         resume = _lock_and_read(folder, job, ranks, mirror, cleanup)
-        job = job.continuing(resume.accept, resume.commits)
+        job = job.continuing(resume.accept, resume.commits, resume.table)
         cleanup.enter_context(job.in_workdir())
         trained_on = np.asarray(resume.trained_on).view(np.uint64)
         factory = cleanup.enter_context(closing(Factory(job, ranks, trained_on=trained_on)))

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from evenstep.checkpoints.files import read_checkpoint
 from evenstep.checkpoints.only_trained import completed
 from evenstep.checkpoints.shard_files import Stored
 from evenstep.checkpoints.start_model import PREFIX, has_start_model, without_start_model
+from evenstep.checkpoints.weight_files import read_for_run
 from evenstep.checks.leaks import check_unseen
 from evenstep.clock import Plateau
 from evenstep.config import identity
@@ -47,7 +47,7 @@ def inherit(
             f"{parent.folder} has no checkpoint from before skip_steps, so this starts at step 0."
         )
         return None, origin | {"checkpoint": None, "step": 0}, [note]
-    checkpoint = read_checkpoint(path, only_weights=take == "weights")
+    checkpoint = read_for_run(parent.folder.path, path, only_weights=take == "weights")
     theirs = completed(checkpoint, {"model": experiment.model})
     if (task := experiment.modes.roots.get("task")) is not None:
         with suppress(SharedError):  # another task's frozen weights are its own

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from evenstep.checkpoints.files import Checkpoints, read_checkpoint
 from evenstep.checkpoints.state import Checkpoint
+from evenstep.checkpoints.weight_files import read_weights
 from evenstep.config import identity
 from evenstep.config.experiment import Experiment
 from evenstep.config.saved import SavedRun
@@ -22,6 +23,8 @@ def fork_point(experiment: Experiment, parent: SavedRun) -> ForkPoint:
     first = _first_newly_skipped(experiment, parent) if wanted.take == "all" else None
     if first is None or wanted.checkpoint is not None:
         path = Checkpoints(parent.folder.path).named(wanted.checkpoint or "last")
+        if read_weights(path) is not None:
+            return ForkPoint(parent, path, "weights")
         if first is not None and not _is_before(experiment, read_checkpoint(path, False), first):
             raise UserError(
                 f"{path} has trained on step {first:,} already, which skip_steps leaves out.\n"

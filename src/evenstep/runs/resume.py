@@ -53,6 +53,7 @@ class ResumeState:
     # What the run so far, or else its parent, hands on.
     accept: list[str] = field(default_factory=list)
     commits: dict[str, str] = field(default_factory=dict)
+    table: dict[str, Any] | None = None  # the encoding of `dataset=table`
     trained_on: torch.Tensor | None = None  # as int64, which ranks can send each other
 
 
@@ -61,8 +62,10 @@ def take_over(resume: ResumeState, folder: RunFolder, job: Job) -> None:
     if is_saved:
         saved = SavedRun.open(folder.path)
         resume.accept, resume.commits = saved.config.get("accept", []), saved.metadata["commits"]
+        resume.table = saved.metadata["facts"].get("table")
     elif (parent := job.config.get("parent", {}).get("run")) is not None:
-        resume.commits = SavedRun.open(parent, only_config=True).metadata["commits"]
+        metadata = SavedRun.open(parent, only_config=True).metadata
+        resume.commits, resume.table = metadata["commits"], metadata["facts"].get("table")
     resume.trained_on = torch.from_numpy(read_trained_on(job, is_saved).view(np.int64))
 
 

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from evenstep.checkpoints.files import WEIGHTS, Checkpoints, read_checkpoint
+from evenstep.checkpoints.files import WEIGHTS, Checkpoints
 from evenstep.checkpoints.only_trained import LEFT_OUT, completed
 from evenstep.checkpoints.restoring import for_this_rank
 from evenstep.checkpoints.shard_files import in_memory
+from evenstep.checkpoints.weight_files import read_for_run
 from evenstep.config.experiment import Experiment, blocks_of, build_modules
 from evenstep.errors import UserError
 from evenstep.modules.roots import by_checkpoint_key, deep_copy, load_module_state, roots_of
@@ -32,7 +33,7 @@ class Trained:
     def read(cls, run: Path, checkpoint: str | None) -> "Trained":
         """With no checkpoint named, `best.pt` if there is one, and else `last.pt`."""
         path = Checkpoints(run).named_or_best(checkpoint)
-        return cls(path, in_memory(_weights_in(path)))
+        return cls(path, in_memory(_weights_in(run, path)))
 
     def load(
         self, model: nn.Module, task: Task | None, device: torch.device
@@ -56,13 +57,13 @@ class Trained:
             raise UserError(f"weights={asked}, but it must be model or ema.")
         if asked == "ema" and not self.state["ema"]:
             raise UserError(f"{self.path} has no EMA, since the run set no ema_decay.")
-        return asked or (
-            "ema" if "/ema/" in (summary.get("best") or {}).get("metric", "") else "model"
-        )
+        chose_by_ema = "/ema/" in (summary.get("best") or {}).get("metric", "")
+        return asked or ("ema" if chose_by_ema and self.state["ema"] else "model")
 
     def describe(self, weights: str) -> str:
         average = "the EMA of " if weights == "ema" else ""
-        return f"{average}{self.path.name}, of step {self.state['step']}"
+        step = "" if self.state["step"] is None else f", of step {self.state['step']}"
+        return f"{average}{self.path.name}{step}"
 
     def _filled(self, module: nn.Module, key: str, device: torch.device, copy: bool) -> nn.Module:
         module = deep_copy(module, "ema_decay") if copy else module
@@ -88,7 +89,7 @@ def score_test_split(experiment: Experiment, console: Console, watchdog: Watchdo
         dataset = factory.test_set()
         if ranks.is_rank_zero:
             path = Checkpoints(Path(factory.job.folder)).named_or_best(None)
-            state = _weights_in(path)
+            state = _weights_in(path.parents[1], path)
             console.info(f"Scoring {Trained(path, state).describe('model')}, on the test split.")
     augment = factory.augment(experiment.plan)
     if not factory.is_sharded:
@@ -113,5 +114,5 @@ def score_test_split(experiment: Experiment, console: Console, watchdog: Watchdo
         return replace(validation, around=strategy.independently).score(models, watchdog.beat)
 
 
-def _weights_in(path: Path) -> dict[str, Any]:
-    return {k: v for k, v in read_checkpoint(path, only_weights=True).items() if k in _KEPT}
+def _weights_in(run: Path, path: Path) -> dict[str, Any]:
+    return {k: v for k, v in read_for_run(run, path, only_weights=True).items() if k in _KEPT}

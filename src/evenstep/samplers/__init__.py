@@ -4,6 +4,7 @@ from evenstep.samplers.balanced import Balanced
 from evenstep.samplers.base import Sampler
 from evenstep.samplers.by_length import ByLength
 from evenstep.samplers.mixture import Mixture
+from evenstep.samplers.one_batch import OneBatch
 from evenstep.samplers.partial import Partial
 from evenstep.samplers.pk import PK
 from evenstep.samplers.sequential import Sequential
@@ -16,6 +17,7 @@ __all__ = [
     "Balanced",
     "ByLength",
     "Mixture",
+    "OneBatch",
     "Partial",
     "Sampler",
     "Sequential",

@@ -8,6 +8,7 @@ from evenstep.sources.formats.shards import tar_shards
 from evenstep.sources.holdout import hold_out
 from evenstep.sources.hub_commits import hub_commit
 from evenstep.sources.parts import Parts
+from evenstep.sources.tabular.table import table
 from evenstep.sources.text.huggingface import huggingface, pad
 from evenstep.sources.text.preferences import preferences
 from evenstep.sources.text.tokenizer import load_tokenizer
@@ -25,6 +26,7 @@ __all__ = [
     "manifest",
     "pad",
     "preferences",
+    "table",
     "tar_shards",
     "tokens",
 ]

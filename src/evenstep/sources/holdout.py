@@ -8,7 +8,7 @@ one more record moves only a few others, at the ends of that stretch.
 
 import copy
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 import numpy as np
@@ -57,6 +57,9 @@ class Holdout:
     @property
     def key(self) -> str:
         return f"folds={self.folds}" if self.folds else f"val_fraction={self.val_fraction}"
+
+
+HOLDOUT_KEYS = tuple(key.name for key in fields(Holdout))
 
 
 @dataclass(frozen=True)

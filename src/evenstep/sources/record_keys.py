@@ -109,10 +109,10 @@ def _keys(dataset: Any, salt: int, of_files: dict[ImageFiles, RecordKeys]) -> Re
         keys = RecordKeys(names, contents, marks, any(each.are_indices for each in parts))
     elif _getter(whole) is ImageFiles.__getitem__:
         keys = of_files[whole]
-    elif _getter(whole) is ArrayDataset.__getitem__:
-        keys = RecordKeys.of_contents(_of_array(whole.x))
     elif (own := about(whole).content_keys) is not None:
         keys = RecordKeys.of_contents(own)
+    elif _getter(whole) is ArrayDataset.__getitem__:
+        keys = RecordKeys.of_contents(_of_array(whole.x))
     else:
         indices = derive(salt, range(len(whole)))
         keys = RecordKeys(indices, indices, indices, are_indices=True)

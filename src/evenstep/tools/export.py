@@ -71,6 +71,10 @@ def export_run(
                 lengths = (saved.config["dataset"].get(key) for key in ("max_length", "context"))
                 longest = next(filter(None, lengths), plan.get("tokens_per_record"))
                 steps = {"tokenizer": tokenizer, "max_length": longest}
+            if table := factory.facts.get("table"):
+                steps = {key: table[key] for key in ("columns", "missing")} | {
+                    "input": steps["input"]
+                }
             write_json(folder / "preprocessing.json", header | steps)
     return record["files"]
 

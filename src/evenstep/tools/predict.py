@@ -13,8 +13,11 @@ from evenstep.config.job import Job, Outcome
 from evenstep.distributed.ranks import Ranks
 from evenstep.errors import UserError
 from evenstep.runs.trained import Trained
+from evenstep.sources.formats.tables import TableOptions
 from evenstep.sources.image_files import ImageFiles
 from evenstep.sources.kinds import checked, is_iterable
+from evenstep.sources.tabular.rows import TableRows
+from evenstep.sources.tabular.table import unlabelled_table
 from evenstep.sources.unlabelled import (
     Inputs,
     describe_inputs,
@@ -74,8 +77,11 @@ def _open(
         with config_errors(str(source)):
             node = yaml.safe_load(source.read_bytes())
         target_of(node, source.name)
-        return checked(source.name, instantiate(node, source.name)), None, []
+        return factory.encoded(checked(source.name, instantiate(node, source.name))), None, []
     inputs = inputs_of(factory, plan, augment)
+    if encoding := factory.facts.get("table"):
+        keys = {key: factory.job.config["dataset"].get(key) for key in ("delimiter", "encoding")}
+        return unlabelled_table(source, encoding, TableOptions(**keys)), inputs, []
     is_array = source.suffix in (".npy", ".npz")
     if inputs is None or not (is_array or inputs["images"]):
         raise UserError(
@@ -91,6 +97,9 @@ def _open(
 
 
 def _names(dataset: Any, count: int, source: Path, as_typed: str) -> dict[str, Any]:
+    if isinstance(dataset, TableRows):
+        ids = [name for name in dataset.encoding["ids"] if name in dataset.cells.columns]
+        return {"record": range(count)} | {name: dataset.cells.columns[name] for name in ids}
     if not isinstance(dataset, ImageFiles):
         return {"record": range(count)}
     paths = [Path(dataset.name_of(record)) for record in range(count)]

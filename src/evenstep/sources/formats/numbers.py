@@ -17,14 +17,16 @@ _GROUPED = re.compile(
 class NumberReader:
     """Reads the numbers of one table. Where others have a decimal comma, `2.000` is in doubt."""
 
-    def __init__(self) -> None:
-        self._has_decimal_comma = False
+    def __init__(self, has_decimal_comma: bool = False) -> None:
+        """If the table is known to have decimal commas, `2,000` is not in doubt."""
+        self._has_decimal_comma = self._is_known = has_decimal_comma
         self._doubtful: str | None = None
 
     def number(self, text: str, place: str) -> float:
         """The finite number in a cell. `place` names its row in an error."""
         plain, doubt = _plain(text), f"{place}: {text} could be a decimal or thousands."
-        if (ambiguous := _AMBIGUOUS.fullmatch(plain)) and ambiguous[1] == ",":
+        ambiguous = None if self._is_known and "," in plain else _AMBIGUOUS.fullmatch(plain)
+        if ambiguous and ambiguous[1] == ",":
             raise UserError(f"{doubt} Write it with a point.")
         if (number := parse_number(text)) is None or not math.isfinite(number):
             raise UserError(f"{place}: {text!r} is not a number. Write one.")
@@ -39,6 +41,12 @@ class NumberReader:
         if (number := self.number(text, place)) < 0:
             raise UserError(f"{place}: the weight {text!r} is not a number of zero or above.")
         return number
+
+
+def shows_decimal_comma(text: str) -> bool:
+    """Whether a number's comma cannot stand between thousands."""
+    is_last = text.rfind(",") > text.rfind(".")
+    return is_last and not _AMBIGUOUS.fullmatch(_plain(text)) and parse_number(text) is not None
 
 
 def parse_number(text: str) -> float | None:

@@ -1,0 +1,2 @@
+# The same records at every step, as debug=overfit uses it.
+_target_: evenstep.samplers.OneBatch

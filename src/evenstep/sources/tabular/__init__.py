@@ -1,0 +1,1 @@
+"""`dataset=table`: rows of numeric and categorical columns."""
