@@ -130,10 +130,11 @@ def test_what_is_in_doubt_is_not_shared_and_the_sweep_says_why(cli):
 
 
 @pytest.mark.slow
-def test_a_warm_up_in_percent_is_named(cli):
-    overrides = *own(noisy, Plain), "lr=wsd", lengths(40, 80)
+def test_the_default_experiment_shares_unless_its_warm_up_is_in_percent(cli):
+    overrides = "lr=wsd", "lr.warmup=2batches,50%", lengths(5, 10), "dataset.val_fraction=0.01"
     printed = cli("train", "-m", *overrides, "hydra.sweep.dir=sweep").out
-    assert "lr.warmup=5% is another number of steps" in printed and "Sharing saved" not in printed
+    assert "lr.warmup=50% is another number of steps" in printed
+    assert "Its first 4 steps are those of lr.warmup-2batches" in printed
 
 
 def test_a_generator_or_a_tensor_that_moves_is_state_and_one_that_rests_is_not():

@@ -40,7 +40,8 @@ class When:
         end = ENDLESS
         self.start, self.ramp = position("start", start, 0), position("ramp", ramp, 0)
         self.stop = min(position("until", until, end), position("off_for_last", off_for_last, end))
-        if self.start >= min(self.stop, plan.end_position):
+        # Asking for the length keeps a sweep from sharing steps, so only a start does.
+        if self.start >= self.stop or (self.start and self.start >= plan.end_position):
             raise UserError("augment.when leaves no record to augment. Check its durations.")
 
     def active(self, place: Place) -> NDArray[np.bool_] | None:

@@ -51,6 +51,7 @@ class RangeTest:
                 f"It fell from {self.smoothed[0]:.4g} to {self.smoothed.min():.4g}, at a rate of "
                 f"{self.lowest_at:.2g}. Try a tenth of that: optimizer.lr={self.suggestion:g}"
             )
+            lines.append("The best peak rate often lies between the two, so sweep over that range.")
         return "\n".join(lines)
 
     def plot(self) -> dict[str, Any]:
