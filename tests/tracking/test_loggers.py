@@ -1,6 +1,7 @@
 """Real wandb, offline or against a stand-in on loopback, and real TensorBoard files."""
 
 import json
+import logging
 import shlex
 import struct
 import subprocess
@@ -174,3 +175,24 @@ def test_mlflow_gets_one_run_with_each_point_once_across_a_crash(cli, monkeypatc
     points = client.get_metric_history(found.info.run_id, "train/loss")
     expected = zip(range(8, 97, 8), column("run", "train/loss"), strict=True)
     assert sorted((point.step, point.value) for point in points) == list(expected)
+
+
+class Chatty:
+    def on_start(self, context):
+        logging.getLogger(__name__).info("from my own code")
+        library = logging.getLogger("library")
+        for level, text in ((logging.INFO, "chatter"), (logging.WARNING, "trouble")):
+            library.handle(library.makeRecord("library", level, torch.__file__, 1, text, (), None))
+
+
+def test_the_console_has_each_lines_own_loss_and_no_librarys_chatter(cli, monkeypatch):
+    monkeypatch.setattr(logging.getLogger(), "handlers", [])  # pytest's own
+    overrides = *own(top={"callbacks": {"chatty": node(Chatty)}}), "hydra.run.dir=run"
+    printed = cli(
+        "train", *overrides, "schedule.validate_every=3batches", "schedule.log_every=2batches"
+    )
+    assert "from my own code" in printed.err and "trouble" in printed.err
+    assert "chatter" not in printed.err and "chatter" in Path("run/train.log").read_text()
+    losses = struct.unpack("<8d", Path("run/losses.bin").read_bytes()[-64:])
+    for step in (3, 6):
+        assert f"step {step}/8, epoch {step / 4:.2f}, loss {losses[step - 1]:.4f}," in printed.out

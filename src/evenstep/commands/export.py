@@ -27,8 +27,12 @@ COMMAND = Command(
     "Write the trained model for use without evenstep.",
     {
         "run": RUN,
-        "--out": {"metavar": "FOLDER", "required": True},
-        "--format": {"choices": ["safetensors", "onnx", "huggingface"], "default": "safetensors"},
+        "--out": {"metavar": "FOLDER", "required": True, "help": "the folder to write"},
+        "--format": {
+            "choices": ["safetensors", "onnx", "huggingface"],
+            "default": "safetensors",
+            "help": "default: safetensors",
+        },
         "--checkpoint": CHECKPOINT,
         "--weights": WEIGHTS,
     },

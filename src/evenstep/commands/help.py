@@ -16,13 +16,24 @@ Overrides are Hydra's: group=choice, key=value, +new.key=value.
 
 def overview(arguments: list[str]) -> str:
     lines = ["evenstep: the same config is the same experiment.", ""]
-    lines += [f"  {f'{name} {c.usage}':<32} {c.summary}" for name, c in COMMANDS.items()]
-    lines += [f"  {'completion bash|zsh':<33}Print the line that sets up Tab completion.", ""]
+    summaries = {name: command.summary for name, command in COMMANDS.items()}
+    summaries["completion"] = "Print the line that sets up Tab completion, for bash or zsh."
+    lines += [
+        *_aligned(summaries),
+        "",
+        "`evenstep COMMAND --help` gives a command's arguments.",
+        "",
+    ]
     lines += [OVERRIDES, ""]
     for group, choices in sorted(groups(config_folders(arguments)).items()):
         if group != "local":
-            lines += [f"{group}=", *(f"  {n:<19} {description(p)}" for n, p in choices.items())]
+            lines += [f"{group}=", *_aligned({n: description(p) for n, p in choices.items()})]
     return "\n".join([*lines, "", f"The manual starts at {template_root() / 'README.md'}"])
+
+
+def _aligned(descriptions: dict[str, str]) -> list[str]:
+    width = max(map(len, descriptions), default=0)
+    return [f"  {name:<{width}}  {text}" for name, text in descriptions.items()]
 
 
 def config_folders(arguments: list[str]) -> list[Path]:

@@ -29,5 +29,5 @@ COMMAND = Command(
     import_config,
     "FILE",
     "Print a Determined experiment config as one of ours.",
-    {"file": {"metavar": "FILE"}},
+    {"file": {"metavar": "FILE", "help": "the experiment config"}},
 )

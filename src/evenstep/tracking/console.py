@@ -1,5 +1,6 @@
 """What the user sees: a live bar on a terminal, plain lines elsewhere, and a copy in the log."""
 
+import math
 import sys
 import time
 from typing import Any
@@ -30,7 +31,7 @@ class Console:
         """
         self.log, self.live, self.quiet, self._terminal = log, live, quiet, sys.stderr
         self._bar: Any = None
-        self._loss: float | None = None
+        self._loss = (0, math.nan)  # the latest step whose loss has reached the host, and that
         self._next_update = float("inf")
 
     def info(self, text: str) -> None:
@@ -66,17 +67,21 @@ class Console:
         if (now := time.monotonic()) < self._next_update:
             return
         if self._bar is None:
-            self._line(step, "")
+            if now > self._next_update + _SECONDS_BETWEEN_LINES:  # no row, with its loss, has come
+                self._line(step, "")
             return
         self._next_update = now + 0.1
         self._bar.n = step
         self._bar.set_postfix_str(self._progress(step))
 
     def show(self, row: Row) -> None:
-        losses = (v for k, v in row.items() if k.startswith("train/") and k.endswith("/loss"))
-        self._loss = next(losses, self._loss)  # with phases, the first one's
         if self.log is not None and (scores := scores_text(row)):
             self._line(row["step"], f" | {scores}")
+        elif self._bar is None and time.monotonic() >= self._next_update:
+            self._line(row["step"], "")
+
+    def note_loss(self, step: int, loss: float) -> None:
+        self._loss = step, loss
 
     def close(self) -> None:
         if self._bar is not None:
@@ -95,6 +100,10 @@ class Console:
         ruler = self._plan.ruler
         records = ruler.records_after(step) - ruler.records_after(self._first_step)
         parts = [] if (epoch := ruler.epoch_after(step)) is None else [f"epoch {epoch:.2f}"]
-        parts += [] if self._loss is None else [f"loss {self._loss:.4f}"]
+        at, loss = self._loss
+        if step and at == step:
+            parts.append(f"loss {loss:.4f}")
+        elif at and self._bar is not None:  # asking for a later one would wait for the GPU
+            parts.append(f"loss {loss:.4f} at step {at}")
         rate = records / max(time.monotonic() - self._started, 1e-9)
         return ", ".join([*parts, f"{rate:,.{0 if rate >= 10 else 2}f} records/s"])

@@ -8,7 +8,9 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppres
 from pathlib import Path
 from typing import Any, TextIO, cast
 
+from evenstep.names import is_under
 from evenstep.secret_values import scrubbed
+from evenstep.user_code import is_users
 
 _FORMAT = "[%(asctime)s][%(name)s][%(levelname)s] %(message)s"
 # They log each of the Hub's requests, with its 404s, and each look for a store's keys.
@@ -89,13 +91,28 @@ def teeing(log: RunLog | None = None, prefix: str = "") -> Iterator[None]:
 
 @contextmanager
 def showing_logs(log: RunLog, verbose: bool | str | list[str]) -> Iterator[None]:
-    """Sends `logging` to stderr from INFO up, as a Hydra app does. `verbose` is Hydra's."""
+    """Sends `logging` to stderr from INFO up, as a Hydra app does. `verbose` is Hydra's.
+
+    A library's INFO lines go only to the log.
+    """
+
+    def is_for_console(record: logging.LogRecord) -> bool:
+        is_wanted = bool(verbose) or record.levelno > logging.INFO
+        return is_wanted or is_under(record.name, ("hydra",)) or is_users(record.pathname)
+
     root = logging.getLogger()
+    level = root.level
     # After the user's own `basicConfig`, the terminal has them already.
     has_terminal = any(type(each) is logging.StreamHandler for each in root.handlers)
-    handler, level = logging.StreamHandler(log if has_terminal else sys.stderr), root.level
-    handler.setFormatter(logging.Formatter(_FORMAT, "%H:%M:%S"))
-    root.addHandler(handler)
+    shown, logged = (
+        logging.StreamHandler(log if has_terminal else sys.stderr),
+        logging.StreamHandler(log),
+    )
+    shown.addFilter(is_for_console)
+    logged.addFilter(lambda record: not is_for_console(record))
+    for handler in (shown, logged):
+        handler.setFormatter(logging.Formatter(_FORMAT, "%H:%M:%S"))
+        root.addHandler(handler)
     root.setLevel(logging.DEBUG if verbose is True else min(level, logging.INFO))
     for name in _CHATTY if not verbose else ():
         logging.getLogger(name).setLevel(logging.WARNING)
@@ -106,5 +123,6 @@ def showing_logs(log: RunLog, verbose: bool | str | list[str]) -> Iterator[None]
     try:
         yield
     finally:
-        root.removeHandler(handler)
+        root.removeHandler(shown)
+        root.removeHandler(logged)
         root.setLevel(level)

@@ -76,6 +76,8 @@ class Tracker:
         if self._folder is not None and any(histories):
             with self._folder.writing():
                 self._losses.append(histories)
+            if histories[0]:  # with phases, the first one's
+                self.console.note_loss(*histories[0][-1])
 
     def log_media(self, step: int, kind: Kind, name: str, content: Any) -> None:
         if self._folder is not None:

@@ -35,6 +35,17 @@ class Context:
     is safe on every rank, and rank 0's values are the ones written.
     """
 
+    step: int  # the one under way, from 1; in `on_start`, the number of steps done
+    phase: str | None  # in `before_optimizer_step`, if the task has phases
+    plan: WatchedPlan  # the run's `Plan`
+    model: nn.Module  # without DDP's or `compile`'s wrapper
+    task: Any  # as the config built it
+    optimizers: dict[str, torch.optim.Optimizer]  # by name; the main one is `optimizer`
+    classes: list[str] | None  # their names
+    device: torch.device  # of this rank
+    rank: int  # from 0
+    world_size: int  # the number of ranks
+
     def __init__(
         self,
         *,
@@ -52,8 +63,7 @@ class Context:
         self.plan, self._folder, self.classes = plan, folder, data.classes
         self.model, self.task, self.optimizers = model, task, optimizers
         self.device, self.rank, self.world_size = ranks.device, ranks.rank, ranks.world_size
-        self.step = 0  # the one under way, from 1; in `on_start`, the number of steps done
-        self.phase: str | None = None  # in `before_optimizer_step`, if the task has phases
+        self.step, self.phase = 0, None
         self.wants_to_stop = False
         self._ema, self._in_eval_mode = ema, in_eval_mode
         self._tracker, self._data = tracker, data
@@ -76,6 +86,7 @@ class Context:
 
     @property
     def folder(self) -> Path:
+        """The run's folder."""
         self.plan.reads.add("the run's folder")  # what a hook writes there, no other job gets
         return self._folder
 
@@ -126,6 +137,7 @@ class Context:
         self._tracker.log_media(self.step, "image", name, image)
 
     def log_text(self, name: str, text: str) -> None:
+        """Like images and tables, it goes to `media/NAME/`, the report and the loggers."""
         self._tracker.log_media(self.step, "text", name, text)
 
     def log_table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:

@@ -28,6 +28,7 @@ class Callback(Protocol):
         return None
 
     def before_step(self, context: "Context") -> None:
+        """Before a step's first forward pass."""
         return None
 
     def before_optimizer_step(self, context: "Context") -> None:
@@ -51,6 +52,7 @@ class Callback(Protocol):
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """At a resume, before `on_start`."""
         return None
 
 

@@ -130,6 +130,7 @@ class Steps:
 
     @property
     def epoch(self) -> float | None:
+        """Fractional, after the latest step."""
         return self.plan.ruler.epoch_after(self.step)
 
     @property
@@ -155,6 +156,7 @@ class Steps:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Before the loop. It refuses the state of another seed, dataset, sampler or batch size."""
         if state["format"] > _FORMAT:
             raise UserError("this state was saved by a newer evenstep. Upgrade it.")
         for name, saved in state["stream"].items():
