@@ -5,12 +5,13 @@ PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11 python3.10 p
 	$$p -c '$(FITS)' 2>/dev/null && echo $$p && break; done)
 VENV ?= .venv
 EXTRAS ?= dev
+SITE ?= site
 BIN := $(VENV)/bin
 # A project has no benchmarks of its own, and runs those of its engine.
 ENGINE = $$($(BIN)/python -c 'from evenstep.config.groups import template_root as t; print(t())')
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: train test test-slow lint format bench gpu-check slurm-check setup
+.PHONY: train test test-slow lint format docs reference bench gpu-check slurm-check setup
 
 train: $(VENV)/.installed
 	$(BIN)/python -m evenstep train $(ARGS)
@@ -30,6 +31,13 @@ lint: setup
 format: setup
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+# The manual is the engine's, so a project gets that of the release that it pins.
+docs: $(VENV)/.installed-$(if $(filter all,$(EXTRAS)),all,docs)
+	$(BIN)/python -m mkdocs build --strict --config-file "$(ENGINE)/mkdocs.yml" --site-dir "$(abspath $(SITE))"
+
+reference: $(VENV)/.installed-all
+	$(BIN)/python scripts/make_reference.py
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python "$(ENGINE)/scripts/benchmarks/run.py" $(ARGS)

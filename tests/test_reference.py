@@ -3,11 +3,12 @@
 import importlib
 import inspect
 import re
+import subprocess
+import sys
 from typing import Protocol
 
 import pytest
 
-from evenstep.checks.combinations import REFUSED
 from evenstep.config.instantiate import target_of
 from support.configs import config_keys
 from support.public import PUBLIC
@@ -16,7 +17,7 @@ from support.runs import ROOT
 CONFIGS = [ROOT / "conf/config.yaml", *sorted(ROOT.glob("conf/*/*.yaml"))]
 TARGETS = {name for path in CONFIGS for name in re.findall(r"_target_: ([\w.]+)", path.read_text())}
 # Under these, the keys are the arguments of whatever is named there, or the user's own names.
-OPEN = ("dataset.train", "dataset.val", "dataset.test", "augment.base", "search.space")
+OPEN = ("dataset.train", "dataset.val", "dataset.test", "dataset.collate", "search.space")
 # An experiment may give these nodes inline. Its docstrings then explain the keys.
 INLINE = ("model.", "task.", "dataset.", "callbacks.", "optimizers.", "param_groups.lr_scale.")
 INLINE += ("sampler.shares.",)
@@ -66,18 +67,14 @@ def test_every_target_in_conf_is_public_or_the_labs_and_documented():
             assert_documents_its_arguments(target_of({"_target_": target}, target))
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["training.Task", "training.Callback", "samplers.Sampler", "loaders.Loader", "tracking.Logger"],
-)
-def test_every_member_of_an_interface_is_in_the_manual(name):
-    page = (ROOT / "docs/own-code.md").read_text()
-    members = [
-        each for each in vars(target_of({"_target_": f"evenstep.{name}"}, name)) if each[0] != "_"
-    ]
-    assert members and not [each for each in members if not re.search(rf"`{each}[`(]", page)]
+@pytest.mark.slow
+def test_the_reference_pages_are_what_their_sources_give():
+    script = [sys.executable, ROOT / "scripts/make_reference.py", "--check"]
+    done = subprocess.run(script, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
-def test_the_manual_has_the_table_of_refused_combinations():
-    rows = [f"| `{first.name}` | {second.name} | {reason} |" for first, second, reason in REFUSED]
-    assert "\n".join(rows) + "\n\n" in (ROOT / "docs/limits.md").read_text()
+def test_the_help_has_room_between_each_name_and_its_description(cli):
+    lines = cli("--help").out.splitlines()
+    listed = [line for line in lines if re.match(r"  \w", line)]
+    assert len(listed) > 100 and all(re.match(r"  [\w-]+  +\S", line) for line in listed)

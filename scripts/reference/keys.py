@@ -13,6 +13,7 @@ import yaml
 from reference.docstrings import arguments_of, plain_type
 
 from evenstep.config.groups import description, groups
+from evenstep.config.identity import FREE_AT_RESUME, NOTED_AT_RESUME
 from evenstep.config.instantiate import is_node, target_of
 from evenstep.config.settings import Settings
 
@@ -52,6 +53,10 @@ def page(conf: Path) -> str:
                 known.setdefault(key, (kind, meaning))
         for name, path in choices.items():
             parts += [f"### {group}={name}\n", f"{_about(path)}\n", _table(rows[name], known)]
+    parts.append("## What a resume may change\n")
+    for how, keys in (("Freely", FREE_AT_RESUME), ("With a note", NOTED_AT_RESUME)):
+        parts.append(f"{how}: {', '.join(f'`{key}`' for key in sorted(keys))}.\n")
+    parts.append("So may `best.metric` and `best.mode`, until there is a best.\n")
     return "\n".join(filter(None, parts))
 
 
@@ -81,7 +86,11 @@ def _table(rows: list[Row], known: dict[str, tuple[str, str]]) -> str:
 
 
 def _as_markdown(comment: str) -> str:
-    return re.sub(r"(?<![`\w])(_target_|\{.*\}|\[.*\])(?!`)", r"`\1`", comment) if "`" not in comment else comment
+    return (
+        re.sub(r"(?<![`\w])(_target_|\{.*\}|\[.*\])(?!`)", r"`\1`", comment)
+        if "`" not in comment
+        else comment
+    )
 
 
 def _rows(path: Path, prefix: str) -> Iterator[Row]:

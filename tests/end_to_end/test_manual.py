@@ -1,7 +1,9 @@
 """Runs the README's and the manual's commands and examples. A long run is stopped early."""
 
+import os
 import re
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -11,9 +13,11 @@ from support.files import class_folders, put
 from support.runs import ROOT
 from toys.running import TORCHRUN, Process
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# A block that opens with such a comment needs the network, a cluster or large data.
-CANNOT_RUN = ("# on a cluster", "# downloads", "# needs")
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
+WITH_EXAMPLES = [page for page in PAGES if page.stem not in ("tutorial", "api", "commands")]
+# A block that opens with such a comment needs the network, a cluster, large data or minutes.
+CANNOT_RUN = ("# on a cluster", "# downloads", "# needs", "# takes", "# the tutorial runs")
 
 
 TIME_LIMIT = "launch.time_limit=2seconds"
@@ -38,7 +42,7 @@ def shortened(words, number):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name
+    "page", [page for page in WITH_EXAMPLES if blocks(page)], ids=lambda page: page.name
 )
 @pytest.mark.slow
 def test_every_command_and_example_runs(cli, monkeypatch, page):
@@ -68,6 +72,38 @@ def test_every_command_and_example_runs(cli, monkeypatch, page):
                     status = (0, 75) if TIME_LIMIT in words else int(line.endswith("# exits 1"))
                     printed = cli(*words, status=status).out
                     put(target or "printed.txt", printed)
+
+
+def comparable(output, hashes):
+    """Its text without timings, and its scores, whose last digits follow the processor."""
+    timed = ("step ", "Training waited")  # these lines come by the clock, unless they have scores
+    lines = [line for line in output.splitlines() if "|" in line or not line.startswith(timed)]
+    text = re.sub(r"[\d,.]+ records/s(, ETA [\d:]+)?", "", "\n".join(lines))
+    text = re.sub(r"\b[0-9a-f]{16}\b", lambda h: f"#{hashes.setdefault(h[0], len(hashes))}", text)
+    score = r"-?\d\.\d{4}\b"
+    return re.sub(score, "SCORE", text).split(), list(map(float, re.findall(score, text)))
+
+
+@pytest.mark.slow
+def test_the_tutorial_prints_what_its_page_shows():
+    variables = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    variables["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    shown_hashes, printed_hashes = {}, {}  # numbered as they come, so equal ones must be equal
+    for language, code in blocks(TUTORIAL):
+        if language != "console":
+            put(code.splitlines()[0].removeprefix("# "), code)
+            continue
+        for command, _, output in (part.partition("\n") for part in code.split("$ ")[1:]):
+            done = subprocess.run(
+                ["bash", "-c", command], env=variables, capture_output=True, text=True
+            )
+            assert done.returncode == 0, done.stderr
+            words, scores = comparable(output, shown_hashes)
+            assert comparable(done.stdout, printed_hashes) == (
+                words,
+                pytest.approx(scores, abs=0.1),
+            )
+    assert len(printed_hashes) == 2
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -49,8 +49,7 @@ def test_the_table_gives_the_mean_and_spread_over_seeds_even_while_a_run_is_writ
     assert lines[4].split()[:3] == ["run", "best", "val/loss"]
     mean, spread = statistics.mean(bests), statistics.stdev(bests)
     margin = 4.302653 * spread / 3**0.5  # Student's t for 2 degrees of freedom
-    expected = [f"{value:.4f}" for value in (mean, mean - margin, mean + margin)]
-    assert lines[2].split()[:6] == ["all", *expected, "3", f"{spread:.4f}"]
+    assert lines[2].split()[:4] == ["all", f"{mean:.4f}", f"{margin:.4f}", "3"]
 
 
 @pytest.mark.slow

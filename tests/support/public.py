@@ -5,8 +5,8 @@ import re
 from support.runs import ROOT
 
 _PAGE = (ROOT / "docs/api.md").read_text()
-# Names by module. A heading names the module, and each row of its table one name.
+# Names by module. A heading names the module, and each heading under it one name.
 PUBLIC = {
-    section.partition("`")[0]: re.findall(r"^\| `(\w+)", section, re.MULTILINE)
+    section.partition("`")[0]: re.findall(r"^### `(\w+)", section, re.MULTILINE)
     for section in _PAGE.split("\n## `")[1:]
 }

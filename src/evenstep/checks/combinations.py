@@ -1,4 +1,4 @@
-"""The features that are refused together. `docs/limits.md` has the same table."""
+"""The features that are refused together. `docs/refused.md` is made from this table."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

@@ -15,7 +15,7 @@ LAB = "evenstep_lab"
 # pyproject.toml puts the same paths into the wheel, under evenstep/template.
 SHIPPED = (
     *("Makefile", "pyproject.toml", "README.md", "CHANGELOG.md", "LICENSE", ".gitignore"),
-    *(".pre-commit-config.yaml", ".github", "docs", "examples", "scripts"),
+    *(".pre-commit-config.yaml", ".github", "docs", "mkdocs.yml", "examples", "scripts"),
     *("tests/conftest.py", "tests/support", "tests/lab"),
 )
 

@@ -85,7 +85,7 @@ function roundNumbers(low, high) {
 
 function tickText(value) {
   const size = Math.abs(value);
-  if (value && (size < 0.001 || size >= 1e12)) return Number(value.toPrecision(4)).toExponential();
+  if (value && (size < 0.001 || size >= 1e9)) return Number(value.toPrecision(4)).toExponential();
   return value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 5 });
 }
 

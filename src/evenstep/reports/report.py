@@ -61,15 +61,11 @@ def refuse_to_replace(path: Path, kind: str) -> None:
 def _print(summary: Summary, metric: str | None) -> None:
     comparison = summary.comparison
     if len(comparison.results) > 1:
-        headings, rows = summary.shown()
-        width = len(headings) - len(
-            comparison.setting_keys
-        )  # the name says the keys, or the runs do
         print(
             f"{printable(summary.metric)} ({comparison.direction(summary.metric)}), over seeds and "
-            f"folds. Low to high is a {CONFIDENCE:.0%} interval."
+            f"folds. ± is a {CONFIDENCE:.0%} confidence interval."
         )
-        print(aligned(headings[:width], [row[:width] for row in rows]))
+        print(aligned(*summary.brief()))
         print(f"{summary.verdict()}\n".lstrip())
     print(aligned(*comparison.shown_runs(metric)))
     for failure in comparison.failures():

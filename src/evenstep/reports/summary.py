@@ -63,6 +63,34 @@ class Summary:
             rows.append([self.name(setting), *(cells[name] for name in order), *keys])
         return ["setting", *order, *comparison.setting_keys], rows
 
+    def brief(self) -> Table:
+        """For a terminal: an interval is a margin, and the name stands for the keys."""
+        headings, shown = self.shown()
+        first, rows = len(_COLUMNS) + 1, []
+        for row in shown:
+            cells = dict(zip(headings[:first], row, strict=False))
+            rows.append(
+                [
+                    cells["setting"],
+                    *_with_margin(cells["best: mean"], cells["best: high"]),
+                    cells["mark"],
+                    *_with_margin(cells["difference"], cells["difference: high"]),
+                    *(cells[name] for name in ("runs", "unfinished", "metric", "last: mean")),
+                    *_with_margin(cells["test: mean"], cells["test: high"]),
+                ]
+            )
+        scores = ["best: mean", "±", "mark", "difference", "±"]
+        return [
+            "setting",
+            *scores,
+            "runs",
+            "unfinished",
+            "metric",
+            "last: mean",
+            "test: mean",
+            "±",
+        ], rows
+
     def name(self, setting: Setting) -> str:
         """Its keys or, if they are too many to read, its first run's folder."""
         first = setting.runs[0]
@@ -77,7 +105,7 @@ class Summary:
     def verdict(self) -> str:
         marks = [standing.mark for standing in self.standings]
         if "leads" in marks:
-            return "One run has no interval, so no setting is called best. Add seed=0,1,2."
+            return "A single run gives no interval, so no setting is called best. Add seed=0,1,2."
         if "tied" in marks:
             return f"{marks.count('tied')} settings are tied: these runs cannot tell them apart."
         return ""
@@ -97,6 +125,10 @@ class Summary:
             last=_known([run.last(metric) for run in finished]),
             test=_known([run.last(tested) for run in finished]),
         )
+
+
+def _with_margin(mean: Any, high: float | None) -> tuple[Any, float | None]:
+    return mean, None if high is None else high - mean
 
 
 def _known(scores: list[float | None]) -> list[float]:
