@@ -3,6 +3,7 @@ use_directory_urls: false  # so that the pages open without a server
 theme:
   name: readthedocs
   highlightjs: false  # it would come from the network
+extra_css: [site.css]
 markdown_extensions: [tables, fenced_code]
 validation:
   omitted_files: warn

@@ -45,7 +45,7 @@ def main() -> None:
         "refused": refused(),
     }
     for name, text in pages.items():
-        path, content = ROOT / f"docs/{name}.md", f"{MARK}\n\n{text}"
+        path, content = ROOT / f"docs/{name}.md", text.replace("\n\n", f"\n\n{MARK}\n\n", 1)
         if "--check" not in sys.argv:
             path.write_text(content, encoding="utf-8")
         elif path.read_text(encoding="utf-8") != content:

@@ -2,7 +2,7 @@
 name: null  # on the Hub
 root: null  # or local files
 subset: null
-splits: null
+splits: null  # each split's name on the Hub, or its files' pattern
 tokenizer: bytes
 prompt_column: prompt  # null: both answers start with it
 chosen_column: chosen
@@ -10,7 +10,7 @@ rejected_column: rejected
 as_chat: false  # put texts through the chat template too
 context: 1024  # the most tokens in a prompt with an answer
 too_long: refuse  # or skip
-split_column: null
+split_column: null  # the column of each row's split; null is `split`
 header: null
 delimiter: null
 encoding: null

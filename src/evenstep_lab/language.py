@@ -101,6 +101,11 @@ class NextToken:
     """Next-token prediction with cross-entropy, averaged over tokens rather than records."""
 
     def loss(self, model: nn.Module, batch: Any) -> tuple[torch.Tensor, int]:
+        if "tokens" not in batch:
+            raise UserError(
+                "task=language_model is for dataset=text.\nFor dataset=tokens, use "
+                "model=huggingface task=causal_lm, as experiment=gpt does."
+            )
         inputs, targets = batch["tokens"][:, :-1], batch["tokens"][:, 1:].flatten()
         logits = model(inputs).flatten(0, 1)
         return functional.cross_entropy(logits, targets, reduction="sum"), len(targets)

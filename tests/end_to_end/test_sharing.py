@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.data import IterableDataset
 
 from evenstep.training.unsaved_state import UnsavedState
 from support.runs import assert_same_run, checkpoint, read_json, summary
@@ -42,6 +43,11 @@ class Decays:
 
     def __init__(self, kind):
         self.kind, self.count = kind, 1
+
+    def on_start(self, context):
+        if self.kind == "hooks":
+            mean = torch.zeros(8)
+            context.model[1].bias.register_hook(lambda gradient: mean.lerp_(gradient, 0.1).clone())
 
     def after_step(self, context):
         if self.kind == "counts":
@@ -122,11 +128,11 @@ def test_a_sweep_that_is_killed_goes_on_sharing(cli):
 def test_what_is_in_doubt_is_not_shared_and_the_sweep_says_why(cli):
     callbacks = {"callbacks": {"decays": node(Decays, kind="progress")}}
     overrides = *own(noisy, Plain, top=callbacks), *WSD
-    sweep = lengths(10, 20), "callbacks.decays.kind=progress,counts,percent", "launch.slots=2"
+    sweep = lengths(10, 20), "callbacks.decays.kind=progress,counts,percent,hooks", "launch.slots=2"
     printed = cli("train", "-m", *overrides, *sweep, "hydra.sweep.dir=sweep").out
     assert "reads the run's length" in printed and "Decays.count changes" in printed
     assert "Sharing saved" not in printed
-    compare_with_runs_alone(cli, overrides, 6)
+    compare_with_runs_alone(cli, overrides, 8)
 
 
 @pytest.mark.slow
@@ -134,19 +140,45 @@ def test_the_default_experiment_shares_unless_its_warm_up_is_in_percent(cli):
     overrides = "lr=wsd", "lr.warmup=2batches,50%", lengths(5, 10), "dataset.val_fraction=0.01"
     printed = cli("train", "-m", *overrides, "hydra.sweep.dir=sweep").out
     assert "lr.warmup=50% is another number of steps" in printed
-    assert "Its first 4 steps are those of lr.warmup-2batches" in printed
+    assert "Sharing saved 4 of 30 steps" in printed
 
 
 def test_a_generator_or_a_tensor_that_moves_is_state_and_one_that_rests_is_not():
-    module = nn.Sequential(Drawing())
+    module = nn.Sequential(Drawing(), nn.Dropout(0.1))
     state = UnsavedState([module], ignored=Plain)
     module(torch.ones(2)).sum().backward()
     module[0].context = Plain()
     assert state.first_changed() is None
+    module[0].weight.average = torch.ones(2)
+    assert state.first_changed() == "Parameter.average"
+    module[1].p = 0.2
+    assert state.first_changed() == "Dropout.p"
     module[0].mask += 1
     assert state.first_changed() == "Drawing.mask"
     torch.rand(1, generator=module[0].generator)
     assert state.first_changed() == "Drawing.generator"
+
+
+class Noise(IterableDataset):
+    def __init__(self, size):
+        self.size, self.generator = size, torch.Generator()
+
+    def __len__(self):
+        return self.size
+
+    def __iter__(self):
+        return ((torch.randn(4, generator=self.generator), n % 3) for n in range(self.size))
+
+
+@pytest.mark.slow
+def test_an_iterable_that_differs_in_each_pass_is_neither_shared_nor_resumed(cli, refused):
+    overrides = *own(noisy, Plain, Noise, val=None), *WSD
+    assert (
+        "keeps state"
+        in cli("train", "-m", *overrides, lengths(10, 20), "hydra.sweep.dir=sweep").out
+    )
+    job = compare_with_runs_alone(cli, overrides, 2)[0]
+    assert "other records in each pass" in refused("resume", job, lengths(30))
 
 
 class Drawing(nn.Linear):

@@ -15,7 +15,7 @@ from support.runs import column, recipe, summary
 
 from evenstep_lab import datasets
 from evenstep_lab.augment import Cutout
-from evenstep_lab.language import CharTransformer
+from evenstep_lab.language import CharTransformer, NextToken
 from evenstep_lab.models import SmallCNN
 from evenstep_lab.tasks import MetricLearning
 
@@ -129,3 +129,8 @@ def test_each_recipe_and_choice_takes_its_steps(cli, overrides):
     cli("train", *(each.format(sample=sample) for each in overrides.split()), *SMOKE)
     losses = column("run", "train/loss")
     assert len(losses) == 4 and all(map(math.isfinite, losses)) and summary("run")["best"]
+
+
+def test_the_task_for_bytes_names_the_one_for_rows_of_tokens():
+    with pytest.raises(UserError, match="task=causal_lm"):
+        NextToken().loss(None, {"input_ids": None})

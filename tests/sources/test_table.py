@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from evenstep import UserError
-from evenstep.sources import table
+from evenstep.sources import hold_out, table
 from support.files import put
 from support.runs import read_json, summary
 
@@ -67,7 +67,7 @@ def inputs_by_hand(row, preprocessing):
     return list(map(float, inputs))
 
 
-def test_the_titanic_layout_trains_predicts_and_exports_with_one_key(cli):
+def test_the_titanic_layout_trains_predicts_and_exports_with_one_key(cli, refused):
     rows, new = passengers(600), passengers(40, first=601)
     new[0] |= {"Fare": "", "Embarked": "Unheard of"}
     write("ship/train.csv", rows)
@@ -87,7 +87,9 @@ def test_the_titanic_layout_trains_predicts_and_exports_with_one_key(cli):
     assert [fare["mean"], fare["std"]] == pytest.approx([np.mean(fares), np.std(fares)])
 
     Path("ship/train.csv").unlink()
-    cli("predict", "run", "ship/test.csv", "--out=new.csv")
+    assert "`Embarked`, 1 of 40 rows" in cli("predict", "run", "ship/test.csv", "--out=new.csv").out
+    write("shouted.csv", [row | {"Sex": row["Sex"].upper()} for row in new])
+    assert "`Sex`, 40 of 40 rows" in refused("predict", "run", "shouted.csv", "--out=no.csv")
     inputs = torch.tensor([inputs_by_hand(row, preprocessing) for row in read("ship/test.csv")])
     model = MLP(inputs.shape[1], 2).eval()
     model.load_state_dict(load_file("export/model.safetensors"))
@@ -119,9 +121,12 @@ def test_a_price_is_learned_in_its_own_unit_and_a_fork_keeps_the_scaling(cli, re
 def test_a_table_is_the_same_however_it_was_saved():
     pandas = pytest.importorskip("pandas")
     pytest.importorskip("pyarrow")
-    rows = [row | {"Alone": row["Pclass"] > 1} for row in passengers(80)]
+    rows = [
+        row | {"Alone": row["Pclass"] > 1, "Day": f"1912-04-1{row['Pclass']}"}
+        for row in passengers(80)
+    ]
     write("plain.csv", rows)
-    frame = pandas.read_csv("plain.csv")
+    frame = pandas.read_csv("plain.csv", parse_dates=["Day"])
     frame.to_parquet("typed.parquet")
     frame.to_csv("indexed.csv", na_rep="NA", encoding="utf-8-sig")
     frame.to_csv("german.csv", sep=";", decimal=",", index=False)
@@ -130,6 +135,13 @@ def test_a_table_is_the_same_however_it_was_saved():
         other = table(name, "train", "Survived")
         assert np.array_equal(other.x, plain.x) and np.array_equal(other.targets, plain.targets)
         assert np.array_equal(other.content_keys, plain.content_keys), name
+
+
+def test_leaving_a_column_out_keeps_the_holdout():
+    write("all.csv", passengers(80))
+    tables = (table("all.csv", "train", "Survived", ignore=names) for names in (None, ["Fare"]))
+    with_it, without = (hold_out(rows, 0.2)[1].indices.tolist() for rows in tables)
+    assert with_it == without
 
 
 def test_other_splits_follow_the_training_rows():

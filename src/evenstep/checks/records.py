@@ -1,5 +1,8 @@
 """Records can be repeated, and have not changed."""
 
+import copy
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from torch.utils.data import ConcatDataset
@@ -9,7 +12,7 @@ from evenstep.config.factory import Factory
 from evenstep.errors import UserError
 from evenstep.loaders.feed import RecordError
 from evenstep.refusals import refuse
-from evenstep.rng import preserved_generators
+from evenstep.rng import preserved_generators, seed_globals
 from evenstep.sources.buckets import without_buckets
 from evenstep.sources.contents import Contents, can_look_into, contents_of_splits
 from evenstep.sources.digest import digest
@@ -37,6 +40,19 @@ def check_repeatable(split: str, sample: Sample) -> None:
                 "different batches, so this run could not be repeated or resumed.\nDraw from "
                 "torch, numpy.random or random there, and keep no other state.",
             )
+
+
+def carries_state_over_passes(dataset: Any) -> bool:
+    """Whether an iterable without a `state_dict` gives other records when it is started again."""
+    if not is_iterable(dataset) or hasattr(dataset, "state_dict") or hasattr(dataset, "set_epoch"):
+        return False
+    starts = set()
+    with suppress(Exception), preserved_generators():  # it may hold what cannot be copied
+        twice = copy.deepcopy(dataset)
+        for _ in range(2):
+            seed_globals(0, "passes", 0)
+            starts.add(digest(list(islice(twice, _RECORDS))))
+    return len(starts) > 1
 
 
 def data_of(factory: Factory) -> Contents:

@@ -135,6 +135,12 @@ def parse(override: str) -> Override:
         if not equals:
             raise UserError(f"{override} is not an override. Write it as KEY=VALUE.") from error
         cause, safe = str(error).partition("\n")[0], re.sub(r'([$`"])', r"\\\1", value)
+        if value.startswith("["):
+            raise UserError(
+                f"Hydra cannot read {override} ({cause}).\nIn a list, quote each text that has "
+                f"spaces or signs, as in \"{key}=['Mass (g)',age]\". If the whole value is one "
+                f"text: \"{key}='{safe}'\""
+            ) from error
         raise UserError(
             f"Hydra cannot read {override} ({cause}).\n"
             f"If the value is text, quote it for the shell and for Hydra: \"{key}='{safe}'\""

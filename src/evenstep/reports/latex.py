@@ -8,6 +8,10 @@ from evenstep.reports.summary import Summary
 from evenstep.reports.tables import printable
 
 FIRST_LINE = r"% Written by evenstep report. It needs \usepackage{booktabs}."
+_ON_DIFFERENCES = (
+    "% A difference is from the best mean, with Games-Howell's simultaneous interval.",
+    "% Bold: the best, or all that cannot be told from it.",
+)
 _MOST_KEYS = 4  # with more, a setting goes by its name
 _ESCAPES = {each: f"\\{each}" for each in "&%$#_{}"} | {each: f"{{{each}}}" for each in "[]*"}
 _ESCAPES |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
@@ -20,20 +24,22 @@ def latex_table(summary: Summary) -> str:
     has_tests = any(setting.test for setting in summary.settings)
     digits = _digits([setting.best for setting in summary.settings])
     names = keys if by_keys else ["setting"]
-    headings = [*names, "runs", summary.metric, "difference", *["test"][:has_tests]]
+    has_rivals = any(standing.mark for standing in summary.standings)
+    headings = [*names, "runs", summary.metric, *["difference"][:has_rivals], *["test"][:has_tests]]
     rows = []
     for setting, standing in zip(summary.settings, summary.standings, strict=True):
         cells = comparison.setting_cells(setting.runs[0]) if by_keys else [summary.name(setting)]
         score = _score(setting.best, digits, is_bold=standing.mark in ("best", "tied"))
         if setting.metric != summary.metric:
             score += f" ({_text(setting.metric)})"
-        row = [*map(_text, cells), str(len(setting.finished)), score, _behind(standing, digits)]
+        row = [*map(_text, cells), str(len(setting.finished)), score]
+        row += [_behind(standing, digits)][:has_rivals]
         rows.append([*row, *[_score(setting.test, digits)][:has_tests]])
     lines = [
         FIRST_LINE,
         f"% Means over seeds and folds, with {CONFIDENCE:.0%} confidence intervals (Student's t).",
-        "% A difference is from the best mean, with Games-Howell's simultaneous interval.",
-        "% Bold: the best, or all that cannot be told from it.",
+        *(_ON_DIFFERENCES if has_rivals else ()),
+        *(f"% {caveat}" for caveat in [summary.caveat()] if caveat),
         r"\begin{tabular}{" + "l" * len(names) + "r" * (len(headings) - len(names)) + "}",
         r"\toprule",
         " & ".join(map(_text, headings)) + r" \\",

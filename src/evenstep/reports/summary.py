@@ -103,6 +103,13 @@ class Summary:
         return self.comparison.longest_label <= _LONGEST_NAME
 
     def verdict(self) -> str:
+        return " ".join(filter(None, [self._on_marks(), self.caveat()]))
+
+    def caveat(self) -> str:
+        is_folded = "dataset.fold" in self.comparison.keys
+        return "Folds share training data, so these intervals are too narrow." * is_folded
+
+    def _on_marks(self) -> str:
         marks = [standing.mark for standing in self.standings]
         if "leads" in marks:
             return "A single run gives no interval, so no setting is called best. Add seed=0,1,2."

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
+from evenstep.checks.records import carries_state_over_passes
 from evenstep.clock import Cosine, Plan, Plateau
 from evenstep.clock.lr import Curve
 from evenstep.clock.plan import Event
@@ -94,6 +95,8 @@ def _doubt(experiment: Experiment) -> str | None:
     """What speaks against sharing, and would not show in training."""
     if str(patience := experiment.settings.best.patience).endswith("%"):
         return _in_percent(f"best.patience={patience}")
+    if carries_state_over_passes(experiment.splits.train):
+        return "dataset.train keeps state from one pass to the next"
     # It may read the plan in a worker, where that goes unnoticed.
     for name in _targets(experiment.config["augment"]):
         arguments = parameters_of(target_of({"_target_": name}, "augment")) or ()

@@ -11,7 +11,7 @@ import torch
 from evenstep import migrate
 from evenstep.checkpoints.files import Checkpoints, read_checkpoint
 from evenstep.checkpoints.state import Checkpoint
-from evenstep.checks.records import SAMPLED, data_of
+from evenstep.checks.records import SAMPLED, carries_state_over_passes, data_of
 from evenstep.clock import Plateau
 from evenstep.config import identity
 from evenstep.config.experiment import Experiment
@@ -154,6 +154,14 @@ def check_checkpoint(
     fix += f"\n{migrate.READ_DIFFERENTLY}" if migrate.is_migrated(resume.metadata) else ""
     cause = f"the data or the sampler has changed since {folder.path} was saved"
     _refuse_changes(changes(then, now), cause, fix)
+    is_past_first_pass = isinstance(resume.bookmark, dict) and resume.bookmark.get("pass")
+    if is_past_first_pass and carries_state_over_passes(experiment.splits.train):
+        refuse(
+            "records",
+            "dataset.train gives other records in each pass, from state that no checkpoint holds, "
+            "so this resume would be another run.\nFor a new run, draw from torch, numpy.random or "
+            "random in __iter__, or give the dataset a set_epoch.",
+        )
     if isinstance(experiment.lr_curve, Plateau):
         every = folder.read_config()["schedule"]["validate_every"]
         if every != experiment.config["schedule"]["validate_every"]:

@@ -16,6 +16,7 @@ from evenstep.runs.trained import Trained
 from evenstep.sources.formats.tables import TableOptions
 from evenstep.sources.image_files import ImageFiles
 from evenstep.sources.kinds import checked, is_iterable
+from evenstep.sources.tabular.encoding import unknown_values
 from evenstep.sources.tabular.rows import TableRows
 from evenstep.sources.tabular.table import unlabelled_table
 from evenstep.sources.unlabelled import (
@@ -81,7 +82,8 @@ def _open(
     inputs = inputs_of(factory, plan, augment)
     if encoding := factory.facts.get("table"):
         keys = {key: factory.job.config["dataset"].get(key) for key in ("delimiter", "encoding")}
-        return unlabelled_table(source, encoding, TableOptions(**keys)), inputs, []
+        rows = unlabelled_table(source, encoding, TableOptions(**keys))
+        return rows, inputs, unknown_values(rows.cells, encoding, rows.x)
     is_array = source.suffix in (".npy", ".npz")
     if inputs is None or not (is_array or inputs["images"]):
         raise UserError(

@@ -51,7 +51,8 @@ class Best:
                 "best",
                 f"best.metric is {self.metric}, but validation reports only {', '.join(scores)}."
                 f"\nSet one of them, as in best.metric={next(iter(scores), 'NAME')}, with "
-                "best.mode=min or max. `evenstep resume` takes these too.",
+                "best.mode=min or max. `evenstep resume` takes these too. A callback's number "
+                "counts if it is logged whenever `context.validates`.",
             )
 
     def consider(self, step: int, metrics: dict[str, float]) -> bool:

@@ -5,6 +5,7 @@ its checkpoint holds all of its state.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from evenstep.distributed.ranks import Ranks
 from evenstep.storage import link
 from evenstep.tracking.handover import Handover
 from evenstep.training.context import Context
-from evenstep.training.unsaved_state import UnsavedState
+from evenstep.training.unsaved_state import NewHooks, UnsavedState
 
 SHARED, SHARED_BEST = "shared-step", "shared-best-step"  # followed by the branch point's step
 
@@ -34,14 +35,18 @@ class BranchPoints:
     may_share: bool = True
     _first_step: int | None = field(default=None, init=False)
     _unsaved: UnsavedState | None = field(default=None, init=False)
+    _new_hooks: NewHooks = field(default_factory=NewHooks, init=False)
 
     @property
     def shared_as(self) -> str | None:
         return self.digest if self.may_share and self.steps else None
 
-    def watch(self) -> None:
-        """Once the modules are placed and restored, and before any hook runs."""
-        self._unsaved = UnsavedState(self.owners if self.steps else [], ignored=Context)
+    def watching_the_start(self) -> AbstractContextManager[Any]:
+        """Around `on_start`, once the modules are placed and restored."""
+        if not self.steps:
+            return nullcontext()
+        self._unsaved = UnsavedState(self.owners, ignored=Context)
+        return self._new_hooks
 
     def is_due(self, step: int) -> bool:
         return step in self.steps.values()
@@ -53,6 +58,8 @@ class BranchPoints:
         doubts = [f"the code or an augmentation reads {what}" for what in sorted(self.plan.reads)]
         if name := self._unsaved and self._unsaved.first_changed():
             doubts.append(f"{name} changes, and no state_dict saves it")
+        if self._new_hooks.found:
+            doubts.append("on_start puts hooks on tensors, whose state no checkpoint holds")
         if doubts := [doubt for of_rank in self.ranks.all_gather(doubts) for doubt in of_rank]:
             self.may_share = False
             self.notes.append(doubts[0])

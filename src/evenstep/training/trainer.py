@@ -6,7 +6,7 @@ Every rank must call each of its methods, since most of them run collectives.
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -165,10 +165,9 @@ class Trainer:
     def start(self) -> None:
         self.context.step = self.step
         self.next_log = self.plan.log.next_after(self.step - 1)
-        if self.branch_points is not None:
-            self.branch_points.watch()
+        watching = self.branch_points.watching_the_start() if self.branch_points else nullcontext()
         pending = dict(self.tracker.pending)
-        with forbid_new_parameters(self.modules):
+        with forbid_new_parameters(self.modules), watching:
             self.hooks.start(self.context)
         if self.step:  # an unbroken run would not have logged here
             self.tracker.pending = pending

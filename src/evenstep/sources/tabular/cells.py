@@ -18,6 +18,7 @@ from evenstep.sources.formats.tables import (
 PARQUET = (".parquet", ".pq")
 SUFFIXES = (".csv", ".tsv", *PARQUET)
 _WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")
+_MOMENT = re.compile(r"(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d:\d\d)(?:\.0+)?(?:Z|\+00:00)?")
 
 
 class NoColumn(UserError):
@@ -47,6 +48,8 @@ def category(cell: str) -> str:
     """One spelling for what pandas, Parquet and spreadsheets each write in their own way."""
     if cell.lower() in ("true", "false"):
         return cell.lower()
+    if moment := _MOMENT.fullmatch(cell):
+        return moment[1] if moment[2] == "00:00:00" else f"{moment[1]} {moment[2]}"
     return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(cell)) else canonical(cell)
 
 

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from evenstep.errors import UserError
+from evenstep.refusals import refuse
 from evenstep.sources.advice import listed, setting
 from evenstep.sources.formats.numbers import NumberReader, parse_number, shows_decimal_comma
 from evenstep.sources.tabular.cells import Cells, category
@@ -101,12 +102,36 @@ def encode(cells: Cells, encoding: Encoding) -> np.ndarray:
     return inputs
 
 
+def unknown_values(cells: Cells, encoding: Encoding, inputs: np.ndarray) -> list[str]:
+    """Notes on cells of a kind that training never saw. A column of nothing else is refused."""
+    notes, at, missing = [], 0, encoding["missing"]
+    for column in encoding["columns"]:
+        texts = cells.columns[cells.heading(column["name"], "the model takes")]
+        if "mean" in column:
+            unknown = [] if column["flags_missing"] else [text for text in texts if text in missing]
+        else:
+            rows = np.flatnonzero(~inputs[:, at : at + _width(column)].any(1))
+            unknown = [texts[row] for row in rows] if column["lists_all"] else []
+        at += _width(column)
+        if unknown:
+            notes.append(
+                f"In `{column['name']}`, {len(unknown):,} of {len(texts):,} rows have a value that "
+                f"no training row had, such as {unknown[0]!r}."
+            )
+            if len(unknown) == len(texts) >= _LEAST_ROWS:
+                refuse(
+                    "files",
+                    f"{cells.name}: {notes[-1]}\nWrite the column as the training set does.",
+                )
+    return notes
+
+
 def describe(encoding: Encoding) -> list[str]:
     """For the plan."""
     numeric = [column["name"] for column in encoding["columns"] if "mean" in column]
     others = [f"{c['name']} ({_width(c)})" for c in encoding["columns"] if "mean" not in c]
     groups = {"Numeric columns": numeric, "Categorical columns": others}
-    groups["Left out, as their values never vary or hardly ever repeat"] = encoding["left_out"]
+    groups["Left out, as constants or as texts that hardly ever repeat"] = encoding["left_out"]
     return [f"{name}: {listed(members, 12)}." for name, members in groups.items() if members]
 
 
@@ -133,7 +158,7 @@ def read_numbers(
 def _number(reader: NumberReader, text: str, place: str) -> float:
     if not math.isfinite(_parsed(text)):
         raise UserError(
-            f"{place}: {text!r} is not a number, as the column's other values are.\nIf it stands "
+            f"{place}: {text!r} is not a number, and the column is numeric.\nIf it stands "
             f"for a missing value, set {setting('dataset.missing', [text])}. If the column holds "
             "categories, name it in dataset.categorical."
         )
@@ -177,7 +202,11 @@ def _categories(texts: list[str], missing: Sequence[str], is_asked_for: bool) ->
     if len(names) > _FEW_CATEGORIES and not is_asked_for:
         names = [name for name in names[:_MOST_CATEGORIES] if counts[name] >= _LEAST_ROWS]
     is_telling = names and len(counts) > 1 and (is_asked_for or max(counts.values()) > 1)
-    return {"categories": sorted(names)} if is_telling else None
+    return (
+        {"categories": sorted(names), "lists_all": len(names) == len(counts)}
+        if is_telling
+        else None
+    )
 
 
 def _category(text: str, missing: Sequence[str]) -> str:

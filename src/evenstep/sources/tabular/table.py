@@ -1,6 +1,7 @@
 """`dataset=table`: finds each split's rows, their labels, and the columns to learn from."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -105,7 +106,11 @@ def table(
     target = _Target.of(train, asked["label_column"][0], label_type, gaps)
     fit = partial(_fit, train, features, ids, target, asked)
     rows = TableRows(cells, target.read(cells), target.classes, fit, asked)
-    _identify(rows, features, group_column if split == "train" else None)
+    # Whatever the config leaves out, so that runs with and without a column share their holdout.
+    inputs = _features(
+        whole, asked | {"ignore": [], "numeric": [], "categorical": [], "group_column": []}
+    )[0]
+    _identify(rows, inputs, group_column if split == "train" else None)
     rows.plan_notes = [*cells.notes, *(target.notes if split == "train" else ())]
     if ids and split == "train":
         rows.plan_notes.append(f"Left out as ids: {listed(ids)}. dataset.numeric keeps a column.")
@@ -209,6 +214,9 @@ class _Target:
         notes = (
             [] if kind or not classes else doubts_about_classes(classes, len(train.places), where)
         )
+        counts = Counter(map(category, train.columns[heading]))
+        if lone := [name for name in classes if counts[name] == 1]:
+            notes.append(f"These classes have only one row, and may be mistakes: {listed(lone)}.")
         return cls(heading, classes, missing, notes)
 
     def read(self, cells: Cells) -> np.ndarray:
@@ -218,7 +226,11 @@ class _Target:
         for label in dict.fromkeys(labels):
             if label in self.missing:
                 place = cells.places[labels.index(label)]
-                raise UserError(f"{place} has no `{heading}`. Give it one, or remove the row.")
+                count = sum(map(self.missing.__contains__, labels))
+                raise UserError(
+                    f"{place} has no `{heading}`, like {count:,} row(s) in all.\nGive them one, or "
+                    "move them to a file of their own, for `evenstep predict`."
+                )
             if self.classes is not None and category(label) not in numbers:
                 raise UserError(
                     f"{cells.places[labels.index(label)]} has the class {label!r}, and no training "
