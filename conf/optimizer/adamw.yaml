@@ -1,5 +1,5 @@
 # AdamW: for transformers and for fine-tuning.
 _target_: torch.optim.AdamW
 lr: 1e-3  # the peak LR; the `lr` group sets warm-up and decay
-betas: [0.9, 0.999]  # the decay rates of the two moments
-weight_decay: 0.01  # param_groups can exempt norms and biases
+betas: [0.9, 0.999]
+weight_decay: 0.01

@@ -113,12 +113,10 @@ def _rows(path: Path, prefix: str) -> Iterator[Row]:
             kind, meaning = _argument(owner, name)
             if not meaning:
                 kind, meaning = _setting(f"{at}{name}")
-            yield (
-                f"{at}{name}",
-                _written(value),
-                kind,
-                _for_yaml(meaning) or comments.get(f"{at}{name}", ""),
-            )
+            meaning = _for_yaml(meaning) or comments.get(f"{at}{name}", "")
+            if not meaning and is_node(node) and node["_target_"].startswith("torch."):
+                meaning = f"passed to `{node['_target_']}`"
+            yield f"{at}{name}", _written(value), kind, meaning
 
     return under(content, prefix, content.get("train") if splits else None)
 

@@ -255,12 +255,12 @@ SWEEP = ("train", "-m", "hydra.sweep.dir=sweep")
 def test_a_report_never_averages_different_experiments_as_seeds(cli):
     for momentum in (0.9, 0.5):
         overrides = own(optimizer={"_target_": "torch.optim.SGD", "lr": 0.1, "momentum": momentum})
-        table = cli(*SWEEP, *overrides, "seed=0,1").out.partition("over seeds and folds\n")[2]
-    heading, first, second = (line.split()[:2] for line in table.splitlines()[:3])
-    assert [heading, *sorted([first, second])] == [
-        ["optimizer.momentum", "runs"],
-        ["0.5", "2"],
-        ["0.9", "2"],
+        table = cli(*SWEEP, *overrides, "seed=0,1").out.partition("confidence interval.\n")[2]
+    heading, *rows = (line.split() for line in table.splitlines()[:3])
+    assert heading[0] == "setting" and heading[-3:] == ["runs", "last:", "mean"]
+    assert [(row[0], row[-2]) for row in rows] == [
+        ("optimizer.momentum=0.5", "2"),
+        ("optimizer.momentum=0.9", "2"),
     ]
 
 

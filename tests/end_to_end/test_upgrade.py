@@ -1,6 +1,7 @@
 """`evenstep upgrade`, on projects that the release before and this one made."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -114,7 +115,7 @@ def test_it_refuses_unsaved_work_lists_conflicts_and_goes_on_after_a_kill(cli, r
     commit()
     printed = cli("upgrade", "birds", status=1).out
     assert "conf/config.yaml: both changed it" in printed and "gone.yaml: you edited it" in printed
-    assert "seed: 2\n=======\nseed: 0" in Path("birds/conf/config.yaml").read_text()
+    assert re.search(r"seed: 2.*\n=======\nseed: 0", Path("birds/conf/config.yaml").read_text())
     assert Path("birds/conf/gone.yaml").read_text() == "mine\n"
 
     assert Path("birds/pyproject.toml").read_text() == pyproject.replace(
