@@ -24,7 +24,6 @@ OFFERED = {
     "model": (),
     "task": ("start_model",),
 }
-_ANY_SIZE = 10**6  # stands for the dataset's length until it is known
 
 
 def check_job(job: Job, world_size: int | None = None) -> Settings:
@@ -49,9 +48,7 @@ def check_job(job: Job, world_size: int | None = None) -> Settings:
                 _check_node(node, key, () if key.startswith("dataset") else ("plan",))
         check_combinations(settings)
         build_loggers(settings)
-        plan = settings.schedule.resolve(
-            settings.batch_size, max(_ANY_SIZE, settings.batch_size), 1
-        )
+        plan = settings.rough_plan()
         settings.checkpoint.keep_event(plan)
         if not is_torch_scheduler(settings.lr):  # which needs the real number of steps
             _check_node(settings.lr, "lr", ("plan",))

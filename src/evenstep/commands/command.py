@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from evenstep.errors import UserError
+
 RUN = {"metavar": "RUN", "help": "a run's folder, or its mirror's URL"}
 WEIGHTS = {"choices": ["model", "ema"], "help": "default: those that best.metric is of"}
 
@@ -22,6 +24,14 @@ class Command:
     @property
     def takes_overrides(self) -> bool:
         return "overrides" in self.usage
+
+
+def output_file(text: str) -> Path:
+    """The value of `--out`."""
+    path = Path(text).expanduser().absolute()
+    if path.is_dir() or not path.parent.is_dir():
+        raise UserError(f"--out {text} must name a file in a folder that exists.")
+    return path
 
 
 def checkpoint_name(text: str) -> str:

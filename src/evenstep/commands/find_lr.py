@@ -1,9 +1,8 @@
 """`evenstep find-lr`."""
 
 import argparse
-from pathlib import Path
 
-from evenstep.commands.command import Command
+from evenstep.commands.command import Command, output_file
 from evenstep.errors import UserError, require_at_least, require_at_most
 
 
@@ -20,9 +19,7 @@ def find_lr(options: argparse.Namespace, arguments: list[str]) -> int:
         raise UserError("--low must be above 0, and --high above that.")
     if {"-m", "--multirun"} & {*arguments}:
         raise UserError("find-lr tests one config. Leave --multirun out.")
-    out = Path(options.out).expanduser().absolute()
-    if out.is_dir() or not out.parent.is_dir():
-        raise UserError(f"--out {options.out} must name a file in a folder that exists.")
+    out = output_file(options.out)
     refuse_to_replace(out, PAGE)
     # One process takes the whole batch, so the rate holds for any number of ranks.
     fixed = [f"schedule.length={options.steps}batches", "launch.nproc=1", "skip_steps=[]"]

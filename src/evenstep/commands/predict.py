@@ -5,7 +5,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from evenstep.commands.command import CHECKPOINT, RUN, WEIGHTS, Command
+from evenstep.commands.command import CHECKPOINT, RUN, WEIGHTS, Command, output_file
 from evenstep.errors import UserError
 
 # What suited the training may not suit this input or this machine.
@@ -18,11 +18,10 @@ def predict(options: argparse.Namespace, arguments: list[str]) -> int:
     from evenstep.config.saved import SavedRun
     from evenstep.launch.launcher import start_run
 
-    source, out = (Path(each).expanduser().absolute() for each in (options.input, options.out))
+    source = Path(options.input).expanduser().absolute()
     if not source.exists():
         raise UserError(f"{options.input} does not exist. Name images, an array, a table or YAML.")
-    if out.is_dir() or not out.parent.is_dir():
-        raise UserError(f"--out {options.out} must name a file in a folder that exists.")
+    out = output_file(options.out)
     request = read_request(arguments)
     given = set(map(key_of, request.overrides))
     defaults = [each for each in _DEFAULTS if key_of(each) not in given]

@@ -12,7 +12,6 @@ from evenstep.config.trees import Config, flatten
 from evenstep.names import is_under
 
 PLAN_KEYS = ("schedule.length", "lr")
-_ANY_SIZE = 10**6  # stands for the dataset's length, which only the jobs find out
 
 
 def in_families(jobs: list[Job]) -> list[Job]:
@@ -22,7 +21,7 @@ def in_families(jobs: list[Job]) -> list[Job]:
         families[_digest(job, PLAN_KEYS)].append(job)
     ordered = []
     for family in families.values():
-        family.sort(key=_rough_steps)
+        family.sort(key=lambda job: read_settings(job).rough_plan().total_steps)
         members = list(map(_member, family)) if len(family) > 1 else []
         ordered += [replace(job, family=members) for job in family]
     return ordered
@@ -39,9 +38,3 @@ def _digest(job: Job, but: tuple[str, ...] = ()) -> str:
     values = {key: v for key, v in flatten(job.config).items() if not is_under(key, ignored)}
     values |= {"keep_every": job.config["checkpoint"].get("keep_every"), "env": job.env}
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def _rough_steps(job: Job) -> int:
-    settings = read_settings(job)
-    size = max(_ANY_SIZE, settings.batch_size)
-    return settings.schedule.resolve(settings.batch_size, size, 1).total_steps

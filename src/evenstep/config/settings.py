@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 
 from evenstep.checkpoints.saving import CheckpointConfig
-from evenstep.clock import Schedule
+from evenstep.clock import Plan, Schedule
 from evenstep.clock.durations import DurationText, wall_time
 from evenstep.clock.ramp import RampStage
 from evenstep.config.job import Job
@@ -24,6 +24,7 @@ from evenstep.training.step_config import StepConfig
 
 Node = dict[str, Any]
 MAX_JOBS = 10_000  # of one sweep
+_ANY_SIZE = 10**6  # stands for the dataset's length until it is known
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,6 +142,10 @@ class Settings(StepConfig):
     def syncs_batchnorm(self) -> bool:
         """On several ranks."""
         return self.micro_batch_size is None if self.sync_batchnorm is None else self.sync_batchnorm
+
+    def rough_plan(self) -> Plan:
+        """Before the data is open, when epochs and tokens are only guessed at."""
+        return self.schedule.resolve(self.batch_size, max(_ANY_SIZE, self.batch_size), 1)
 
     @property
     def optimizer_specs(self) -> dict[str, OptimizerSpec]:

@@ -11,7 +11,7 @@ from evenstep.clock.plan import Event
 from evenstep.config.experiment import Experiment
 from evenstep.config.instantiate import target_of
 from evenstep.config.lr_curve import make_curve
-from evenstep.config.trees import Config
+from evenstep.config.trees import Config, leaves
 from evenstep.config.typecheck import parameters_of
 from evenstep.errors import UserError
 from evenstep.sources.kinds import length_of
@@ -98,15 +98,9 @@ def _doubt(experiment: Experiment) -> str | None:
     if carries_state_over_passes(experiment.splits.train):
         return "dataset.train keeps state from one pass to the next"
     # It may read the plan in a worker, where that goes unnoticed.
-    for name in _targets(experiment.config["augment"]):
+    targets = [name for at, name in leaves(experiment.config["augment"]) if at[-1] == "_target_"]
+    for name in targets:
         arguments = parameters_of(target_of({"_target_": name}, "augment")) or ()
         if "plan" in arguments and not name.startswith("evenstep."):
             return f"the augmentation {name} takes the plan"
     return None
-
-
-def _targets(tree: object) -> list[str]:
-    if isinstance(tree, dict):
-        own = [tree["_target_"]] if "_target_" in tree else []
-        return own + _targets(list(tree.values()))
-    return [name for node in tree for name in _targets(node)] if isinstance(tree, list) else []

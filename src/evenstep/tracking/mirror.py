@@ -219,9 +219,10 @@ class Mirror:
             self._send(name, file)
 
     def _send(self, name: str, file: Any) -> None:
-        if file is not None and self._sent.get(name) != (
-            version := _version(os.fstat(file.fileno()))
-        ):
+        if file is None:  # it has been sent already
+            return
+        version = _version(os.fstat(file.fileno()))
+        if self._sent.get(name) != version:
             (self.url / name).write(file if name.startswith("checkpoints") else file.read())
             self._sent[name] = version
 

@@ -111,9 +111,8 @@ class MLflow(Logger):
             client.log_batch(
                 self._run, params=[self._mlflow.entities.Param(*pair) for pair in values]
             )
-        client.log_artifact(
-            self._run, run.folder.config
-        )  # a resume may change it, and no param can
+        # A resume may change the config, and no param can be changed.
+        client.log_artifact(self._run, run.folder.config)
 
     def _log(self, row: Row, milliseconds: int) -> None:
         at, metric = int(row[self.axis]), self._mlflow.entities.Metric

@@ -104,10 +104,8 @@ def showing_logs(log: RunLog, verbose: bool | str | list[str]) -> Iterator[None]
     level = root.level
     # After the user's own `basicConfig`, the terminal has them already.
     has_terminal = any(type(each) is logging.StreamHandler for each in root.handlers)
-    shown, logged = (
-        logging.StreamHandler(log if has_terminal else sys.stderr),
-        logging.StreamHandler(log),
-    )
+    shown = logging.StreamHandler(log if has_terminal else sys.stderr)
+    logged = logging.StreamHandler(log)
     shown.addFilter(is_for_console)
     logged.addFilter(lambda record: not is_for_console(record))
     for handler in (shown, logged):

@@ -79,11 +79,8 @@ def encode(cells: Cells, encoding: Encoding) -> np.ndarray:
         )
     headings = [cells.heading(column["name"], "the model takes") for column in columns]
     numeric = [name for name, column in zip(headings, columns, strict=True) if "mean" in column]
-    numbers, inputs, at = (
-        read_numbers(cells, numeric, missing),
-        np.zeros((rows, width(encoding)), np.float32),
-        0,
-    )
+    numbers = read_numbers(cells, numeric, missing)
+    inputs, at = np.zeros((rows, width(encoding)), np.float32), 0
     for heading, column in zip(headings, columns, strict=True):
         if "mean" in column:
             values = next(numbers)
@@ -91,10 +88,8 @@ def encode(cells: Cells, encoding: Encoding) -> np.ndarray:
             if column["flags_missing"]:
                 inputs[:, at + 1] = np.isnan(values)
         else:
-            texts, known = (
-                cells.columns[heading],
-                {c: n for n, c in enumerate(column["categories"])},
-            )
+            texts = cells.columns[heading]
+            known = {name: number for number, name in enumerate(column["categories"])}
             code_of = {text: known.get(_category(text, missing), -1) for text in set(texts)}
             codes = np.array([code_of[text] for text in texts])
             inputs[np.flatnonzero(codes >= 0), at + codes[codes >= 0]] = 1

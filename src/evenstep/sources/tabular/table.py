@@ -74,6 +74,8 @@ def table(
         encoding: Of a CSV file. None is UTF-8.
     """
     files = _files(existing_root(root, "table"), splits)
+    if split not in files and not isinstance(split_column, str):
+        return None
     options = TableOptions(delimiter=delimiter, encoding=encoding)
     label_column, gaps = str(label_column), [*MISSING, *map(str, missing or ())]
     whole = read_cells(files["train"], label_column, _ASKS_FOR_LABELS, options)
@@ -173,7 +175,7 @@ def _of_split(cells: Cells, split: str, split_column: str | bool | None) -> Cell
             for cell in set(column):
                 unread.add({heading: cell})
             unread.check(cells.name)
-    return cells if split == "train" else cells.rows([])
+    return cells
 
 
 def _features(cells: Cells, asked: dict[str, Any]) -> tuple[list[str], list[str]]:
